@@ -1,0 +1,5 @@
+import sys
+
+from clfreq.cli import main
+
+sys.exit(main())

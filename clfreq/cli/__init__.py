@@ -1,0 +1,54 @@
+"""The ``clfreq`` command. Each subcommand is a module with ``add_arguments(parser)`` and ``run(args)``."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from clfreq import __version__
+from clfreq.errors import ControlError, InputError, say
+
+COMMANDS = {
+    "run": "run an unmodified program with its GPU's clocks chosen, set and restored",
+    "predict": "show a kernel's features, its Pareto set and each policy's choice; needs no GPU",
+    "report": "show the report of a run",
+    "reset": "undo what the journal says was left behind",
+    "train": "fit a model to measured sweeps",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _dispatch(argv: list[str]) -> int:
+    parser = Parser(prog="clfreq", description="Saves GPU energy for unmodified OpenCL programs.")
+    parser.add_argument("--version", action="version", version=f"clfreq {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        if argv[:1] == [name]:  # the others' imports would slow the start
+            module = importlib.import_module(f"clfreq.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    status: int = args.run(args)
+    sys.stdout.flush()
+    return status
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except (InputError, ControlError) as error:
+        say(error)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,68 @@
+"""Reading files as people save them, and writing them atomically."""
+
+import codecs
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from clfreq.errors import InputError
+
+MB = 1 << 20
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit // MB} MB")
+    return data
+
+
+def decode(data: bytes) -> str:
+    """Text with Unix line ends, from UTF-8, UTF-16 or Windows-1252, with or without a byte-order mark."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", "replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, limit: int) -> dict[str, Any]:
+    try:
+        value = json.loads(decode(read_bytes(path, limit)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return value
+
+
+def check_format(found: object, newest: int, path: Path) -> None:
+    """Refuse a stored file whose format version this release does not know."""
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{path} has no format version: clfreq did not write it, or it is damaged")
+    if found > newest:
+        raise InputError(f"{path} has format {found}, and this clfreq reads up to {newest}: upgrade clfreq")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, also where several hosts write at once."""
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_bytes(data)
+        return
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

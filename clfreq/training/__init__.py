@@ -1,0 +1,1 @@
+"""Fitting models to measured sweeps. The only user of scikit-learn and imbalanced-learn."""
