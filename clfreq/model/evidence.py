@@ -1,0 +1,43 @@
+"""All that can be known of a kernel before and while it runs. A model takes any part of it, or none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from clfreq.clocks import Clocks
+
+UTILISATIONS = ("dram_util", "sm_util", "fp32_util", "fp64_util")
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One launch's time and the GPU's power, at the clocks that were reached, which the table need not list."""
+
+    clocks: Clocks
+    time_ms: float | None = None
+    power_w: float | None = None
+    noise: float = 0.005  # the relative standard error of each of the two
+
+
+@dataclass(frozen=True)
+class Work:
+    """Totals of one launch. A fused multiply-add is two operations."""
+
+    dram_bytes: float = 0.0
+    fp32_ops: float = 0.0
+    fp64_ops: float = 0.0
+    int_ops: float = 0.0
+    sf_ops: float = 0.0
+    local_ops: float = 0.0
+    global_ops: float = 0.0  # every global load and store executed, cache hits too
+    items: float = 0.0  # the global size
+
+
+@dataclass(frozen=True)
+class Evidence:
+    shares: Mapping[str, float] | None = None  # the ten, weighted by loop trip counts where the launch is known
+    fp64_share: float | None = None  # of all the operations that the shares count
+    work: Work | None = None
+    utilisation: Mapping[str, float] | None = None  # any of UTILISATIONS, as fractions, at stock clocks
+    observations: Sequence[Observation] = ()
