@@ -1,0 +1,86 @@
+"""LLVM modules to counted kernels: link, inline everything, optimise, count."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from clfreq.analysis.operations import FP64, Classifier, Value
+from clfreq.analysis.types import Kernel
+from clfreq.errors import InputError
+from clfreq.features import FEATURES
+
+Module = Any  # an llvmlite ModuleRef
+
+BITCODE_MAGIC = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+TRIPLE = "nvptx64-nvidia-nvcl"
+_KERNEL_BODY = "__clang_ocl_kern_imp_"  # from clang 21, a kernel is a stub that calls this
+_AGAINST_INLINING = re.compile(r'\b(noinline|optnone)\b|"(target|tune)-[\w-]+"="[^"]*"')
+_KERNEL = re.compile(
+    r'^define (?=.*(?:\b(?:ptx|spir|amdgpu)_kernel |!kernel_arg_addr_space))[^@]*@("[^"]+"|[^(]+)', re.M
+)
+
+
+def _read(modules: list[bytes]) -> str:
+    """The modules, linked, as text."""
+    context = llvm.create_context()
+    try:
+        first, *others = (
+            llvm.parse_bitcode(data, context)
+            if data.startswith(BITCODE_MAGIC)
+            else llvm.parse_assembly(data.decode(errors="replace"), context)
+            for data in modules
+        )
+        for other in others:
+            first.link_in(other)
+        first.verify()
+    except RuntimeError as error:
+        cause = " ".join(str(error).splitlines()[:2])
+        raise InputError(f"LLVM {llvm.llvm_version_info[0]} cannot read the IR: {cause[:300]}") from None
+    return str(first)
+
+
+def _optimise(text: str) -> Module:
+    """O2 with every helper inlined, but with loops and vectors as they were written."""
+    text = re.sub(r"^attributes #.*", lambda line: _AGAINST_INLINING.sub("nounwind", line[0]), text, flags=re.M)
+    text = re.sub(r'!"llvm\.loop\.(unroll|vectorize|interleave)[^"]*"', '!"ignored"', text)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    for function in module.functions:
+        if not function.is_declaration:
+            function.add_function_attribute("alwaysinline")
+    llvm.initialize_all_targets()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    options.loop_interleaving = False
+    builder = llvm.create_pass_builder(llvm.Target.from_triple(TRIPLE).create_target_machine(), options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def _count(function: Value, module: Module, callers: frozenset[str] = frozenset()) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    classifier = Classifier(function, module.triple)
+    defined = {other.name: other for other in module.functions if not other.is_declaration}
+    for block in function.blocks:
+        for instruction in block.instructions:
+            callee = list(instruction.operands)[-1].name if instruction.opcode == "call" else None
+            if callee not in defined:
+                counts.update(classifier.operations(instruction))
+            elif callee not in callers:  # only recursion keeps a helper from being inlined
+                counts.update(_count(defined[callee], module, callers | {callee}))
+    return counts
+
+
+def count_kernels(modules: list[bytes]) -> list[Kernel]:
+    text = _read(modules)
+    module = _optimise(text)
+    names = {name.strip('"') for name in _KERNEL.findall(text)}
+    kernels = []
+    for function in module.functions:
+        if function.name in names and not function.name.startswith(_KERNEL_BODY):
+            counts = _count(function, module)
+            kernels.append(Kernel(function.name, {name: counts[name] for name in FEATURES}, counts[FP64]))
+    return kernels

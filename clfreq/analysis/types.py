@@ -1,0 +1,58 @@
+"""What goes into an analysis, and what comes out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from clfreq.features import shares
+from clfreq.files import MB
+
+MAX_SOURCE_BYTES = 16 * MB
+MAX_SECONDS = 30
+MAX_MEMORY_BYTES = 2048 * MB
+
+# What an NVIDIA GPU reports; used where no device is at hand.
+NVIDIA_EXTENSIONS = (
+    "cl_khr_3d_image_writes cl_khr_byte_addressable_store cl_khr_fp64 cl_khr_global_int32_base_atomics "
+    "cl_khr_global_int32_extended_atomics cl_khr_int64_base_atomics cl_khr_int64_extended_atomics "
+    "cl_khr_local_int32_base_atomics cl_khr_local_int32_extended_atomics cl_nv_pragma_unroll"
+)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One translation unit. Text holds the application's bytes, decoded as Latin-1."""
+
+    source: str
+    options: str = ""
+    folder: str = "."  # where relative include paths start
+    headers: dict[str, str] = field(default_factory=dict)  # as given to clCompileProgram
+    extensions: str = NVIDIA_EXTENSIONS
+    language: str = "cl"  # or "ir": LLVM assembly or bitcode
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    counts: dict[str, int]  # operations in the optimised IR, by feature, each loop body once
+    fp64: int  # how many of the floating-point ones are in double precision
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return shares(self.counts)
+
+    @property
+    def fp64_share(self) -> float:
+        floating = sum(self.counts.get(name, 0) for name in ("float_add", "float_mul", "float_div", "sf"))
+        return self.fp64 / floating if floating else 0.0
+
+
+@dataclass(frozen=True)
+class Analysis:
+    digest: str  # the same for programs with the same sources, included files and options
+    kernels: list[Kernel]
+
+    @classmethod
+    def of(cls, digest: str, kernels: list[dict[str, Any]]) -> Analysis:
+        return cls(digest, [Kernel(**kernel) for kernel in kernels])

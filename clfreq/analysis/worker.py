@@ -1,0 +1,45 @@
+"""The disposable process in which clang and LLVM run. It answers one line of JSON with another."""
+
+import json
+import os
+import resource
+import signal
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from clfreq.analysis.cache import fingerprint
+from clfreq.analysis.clang import compile_unit
+from clfreq.analysis.types import MAX_MEMORY_BYTES, MAX_SECONDS, Unit
+from clfreq.errors import InputError
+
+
+def _analyse(units: list[Unit]) -> dict[str, Any]:
+    from clfreq.analysis.ir import count_kernels
+
+    modules, included = [], []
+    for unit in units:
+        if unit.language == "ir":
+            module, paths = unit.source.encode("latin-1"), list[str]()
+        else:
+            os.chdir(unit.folder if os.path.isdir(unit.folder) else "/")
+            module, paths = compile_unit(unit)
+        modules.append(module)
+        included.append({path: fingerprint(path) for path in paths})
+    return {"included": included, "kernels": [asdict(kernel) for kernel in count_kernels(modules)]}
+
+
+def main() -> None:
+    os.nice(5)
+    for limit, value in ((resource.RLIMIT_AS, MAX_MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
+        hard = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (value if hard < 0 else min(value, hard),) * 2)
+
+    for line in sys.stdin:
+        signal.alarm(MAX_SECONDS + 5)  # ends a worker whose parent is no longer there to stop it
+        try:
+            reply = _analyse([Unit(**unit) for unit in json.loads(line)])
+        except (InputError, OSError, ImportError) as error:
+            reply = {"error": str(error)}
+        signal.alarm(0)
+        print(json.dumps(reply), flush=True)
