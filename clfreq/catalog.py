@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from clfreq.files import MB, read_json
 
 DATA = Path(__file__).parent / "data"
 MAX_PAIRS = 20_000
+FACTS = ("fp32_lanes", "bus_bits", "power_limit_w")
 
 
 @cache
@@ -22,6 +24,12 @@ def _entries() -> dict[str, Any]:
 
 def names() -> list[str]:
     return sorted(_entries())
+
+
+@cache
+def plain_name(name: str) -> str:
+    """NVML's names add a vendor and a memory size: ``Tesla V100-SXM2-16GB`` is a ``Tesla V100-SXM2``."""
+    return re.sub(r"nvidia|geforce|tesla|\b\d+ ?gb|[\W_]", "", name.lower())
 
 
 def _expand(runs: str) -> list[int]:
@@ -44,7 +52,8 @@ def named(name: str) -> ClockTable:
     entry = _entry(name)
     cores = {int(mem): _expand(runs) for mem, runs in entry["core_mhz_at"].items()}
     stock = Clocks(*entry["stock"]) if "stock" in entry else None
-    return ClockTable.of(entry["name"], entry["architecture"], cores, stock)
+    table = ClockTable.of(entry["name"], entry["architecture"], cores, stock)
+    return replace(table, **{fact: entry[fact] for fact in FACTS})
 
 
 def default_application_clocks(name: str) -> Clocks:
@@ -53,11 +62,15 @@ def default_application_clocks(name: str) -> Clocks:
     return Clocks(*entry["default"]) if "default" in entry else named(name).stock
 
 
+def _whole(value: object, what: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,6}(\.\d*)?)\s*(mhz|w|bits?)?\s*", str(value), re.IGNORECASE)
+    if not match or float(match[1]) < 10:
+        raise InputError(f"{str(value)[:40]!r} is not {what}")
+    return round(float(match[1]))
+
+
 def _mhz(value: object) -> int:
-    match = re.fullmatch(r"\s*(\d{1,6})(\.0*)?\s*(mhz)?\s*", str(value), re.IGNORECASE)
-    if not match or not int(match[1]):
-        raise InputError(f"{str(value)[:40]!r} is not a clock in MHz")
-    return int(match[1])
+    return _whole(value, "a clock in MHz")
 
 
 def _lower_keys(value: object, what: str) -> dict[str, Any]:
@@ -67,6 +80,7 @@ def _lower_keys(value: object, what: str) -> dict[str, Any]:
 
 
 def read_device(path: Path) -> ClockTable:
+    """What the file leaves out of the architecture and ``FACTS`` comes from the known GPU of its name, if any."""
     raw = read_json(path, MB)
     try:
         device = _lower_keys(raw, "'clocks'")
@@ -84,10 +98,14 @@ def read_device(path: Path) -> ClockTable:
         cores = {_mhz(mem): [_mhz(core) for core in listed[mem]] for mem in listed}
         if stock:
             cores.setdefault(stock.mem_mhz, []).append(stock.core_mhz)
+        facts = {f: _whole(device[f], f"a value for {f!r}") for f in FACTS if device.get(f) not in (None, "")}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     name = str(device.get("name") or path.resolve().parent.name).strip()
-    return ClockTable.of(name, str(device.get("architecture") or "").strip(), cores, stock)
+    known: dict[str, Any] = next((e for e in _entries().values() if plain_name(e["name"]) == plain_name(name)), {})
+    architecture = str(device.get("architecture") or known.get("architecture", "")).strip()
+    filled: dict[str, Any] = {fact: facts.get(fact, known.get(fact)) for fact in FACTS}
+    return replace(ClockTable.of(name, architecture, cores, stock), **filled)
 
 
 def lookup(gpu: str | Path) -> ClockTable:

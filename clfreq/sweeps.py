@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from clfreq.catalog import read_device
 from clfreq.clocks import Clocks, ClockTable
 from clfreq.errors import InputError
 from clfreq.features import FEATURES, shares
-from clfreq.tables import read_table
+from clfreq.model.evidence import UTILISATIONS, Evidence, Observation, Work
+from clfreq.tables import Row, read_table
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     role: str  # micro or app
-    shares: dict[str, float] | None
+    evidence: Evidence  # whichever features its row has
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Measurement:
     clocks: Clocks
     time_ms: float
     energy_mj: float
+
+    @property
+    def observation(self) -> Observation:
+        return Observation(self.clocks, self.time_ms, self.energy_mj / self.time_ms)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,26 @@ class Sweep:
     measurements: dict[str, list[Measurement]]
 
 
+def _given(row: Row, columns: Iterable[str]) -> dict[str, float]:
+    return {column: value for column in columns if (value := row.optional(column)) is not None}
+
+
+def _evidence(row: Row) -> Evidence:
+    counts = _given(row, FEATURES)
+    work = _given(row, (field.name for field in fields(Work)))
+    fractions = _given(row, (*UTILISATIONS, "fp64_share"))
+    for column, value in fractions.items():
+        if value > 1.5:  # counters overshoot a little
+            raise row.error(f"{column} is {value:g}: give a fraction, or write {value:g}%")
+    fp64_share = fractions.pop("fp64_share", None)
+    return Evidence(
+        shares=shares(counts) if any(counts.values()) else None,
+        fp64_share=fp64_share,
+        work=Work(**work) if "dram_bytes" in work else None,
+        utilisation=fractions or None,
+    )
+
+
 def read_workloads(path: Path) -> list[Workload]:
     workloads: dict[str, Workload] = {}
     for row in read_table(path, ["workload"]):
@@ -42,10 +68,7 @@ def read_workloads(path: Path) -> list[Workload]:
             raise row.error(f"the workload {name!r} is listed twice")
         if role not in ("micro", "app"):
             raise row.error(f"role is {role!r}, not micro or app")
-        counts = {feature: value for feature in FEATURES if (value := row.optional(feature)) is not None}
-        if counts and (missing := [feature for feature in FEATURES if feature not in row.cells]):
-            raise row.error(f"some of the ten shares are given, but not {', '.join(missing)}")
-        workloads[name] = Workload(name, role, shares(counts) if counts else None)
+        workloads[name] = Workload(name, role, _evidence(row))
     return list(workloads.values())
 
 
@@ -69,3 +92,27 @@ def read_sweep(folder: Path) -> Sweep:
     table = read_device(folder / "device.json")
     workloads = read_workloads(folder / "workloads.csv")
     return Sweep(folder.resolve().name, table, workloads, read_measurements(folder / "sweep.csv", table))
+
+
+def read_power_curves(folder: Path) -> Sweep:
+    """A sweep with no ``workloads.csv``, less the rows that ``throttled.csv`` says missed their clock."""
+    table = read_device(folder / "device.json")
+    listed = read_table(path, ["workload", "core_mhz"]) if (path := folder / "throttled.csv").exists() else []
+    throttled = {(row.text("workload"), row.positive("core_mhz")) for row in listed}
+    measurements = {
+        name: [row for row in rows if (name, row.clocks.core_mhz) not in throttled]
+        for name, rows in read_measurements(folder / "sweep.csv", table).items()
+    }
+    workloads = [Workload(name, "app", Evidence()) for name in measurements]
+    return Sweep(folder.resolve().name, table, workloads, measurements)
+
+
+def folders_in(paths: Iterable[Path]) -> list[Path]:
+    """Each path is a sweep's folder, or a folder of those."""
+    found = []
+    for path in paths:
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder")
+        inside = sorted(file.parent for file in path.glob("*/sweep.csv"))
+        found += [path] if (path / "sweep.csv").exists() or not inside else inside
+    return found

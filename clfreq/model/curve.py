@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -12,6 +12,7 @@ from clfreq.clocks import ClockTable
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+INTERVAL_90 = 1.645  # standard deviations to each side
 
 
 @lru_cache(maxsize=64)
@@ -33,7 +34,20 @@ class Curve:
     speedup: Floats
     energy: Floats
     basis: str  # trained, extrapolated or measured
+    speedup_sd: Floats = field(default_factory=lambda: np.zeros(0))  # of the logarithm; zeros if not given
+    energy_sd: Floats = field(default_factory=lambda: np.zeros(0))
+    stock_power_w: float | None = None
+    stock_time_ms: float | None = None
+    front: Mask | None = None  # the Pareto set, where a model has a rule of its own for it
+
+    def __post_init__(self) -> None:
+        for name in ("speedup_sd", "energy_sd"):
+            if not getattr(self, name).size:
+                object.__setattr__(self, name, np.zeros(len(self.speedup)))
 
     def with_host(self, host_share: float) -> Curve:
         """Count in the rest of the node, which draws ``host_share`` times the GPU's power at stock."""
-        return replace(self, energy=(self.energy + host_share / self.speedup) / (1 + host_share))
+        host = host_share / self.speedup
+        total = self.energy + host
+        sd = (self.energy * self.energy_sd + host * self.speedup_sd) / total  # the two errors mostly move together
+        return replace(self, energy=total / (1 + host_share), energy_sd=sd, front=None)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from clfreq.catalog import DATA
+from clfreq.catalog import DATA, plain_name
 from clfreq.clocks import ClockTable
-from clfreq.errors import InputError
-from clfreq.features import FEATURES
+from clfreq.features import FEATURES, shares
 from clfreq.model import store
-from clfreq.model.curve import Curve, Floats, grid, stock_index
+from clfreq.model.curve import Curve, Floats, Mask, grid, stock_index
+from clfreq.model.evidence import Evidence
+from clfreq.model.pareto import pareto_set
 
 KIND = "paper"
 LEAST_POWER = 0.1  # of the power at stock; the RBF can stray below zero far from its training data
@@ -44,43 +45,38 @@ class PaperModel:
         store.save(path, KIND, {field.name: getattr(self, field.name) for field in fields(self)})
 
     @classmethod
-    def load(cls, path: Path) -> PaperModel:
-        kind, arrays = store.load(path)
+    def of(cls, arrays: Mapping[str, Any]) -> PaperModel:
         width = len(FEATURES) + 2
-        try:
-            if kind != KIND:
-                raise ValueError(f"it is of the kind {kind!r}")
-            return cls(
-                gpu=str(arrays["gpu"]),
-                low=arrays["low"].astype(float).reshape(2),
-                high=arrays["high"].astype(float).reshape(2),
-                weights=arrays["weights"].astype(float).reshape(width),
-                speedup_bias=float(arrays["speedup_bias"]),
-                support=arrays["support"].astype(float).reshape(arrays["duals"].size, width),
-                duals=arrays["duals"].astype(float).ravel(),
-                energy_bias=float(arrays["energy_bias"]),
-                gamma=float(arrays["gamma"]),
-            )
-        except (KeyError, ValueError, TypeError) as error:
-            raise InputError(f"{path} is damaged or is not a paper model: {error}") from None
+        return cls(
+            gpu=str(arrays["gpu"]),
+            low=arrays["low"].astype(float).reshape(2),
+            high=arrays["high"].astype(float).reshape(2),
+            weights=arrays["weights"].astype(float).reshape(width),
+            speedup_bias=float(arrays["speedup_bias"]),
+            support=arrays["support"].astype(float).reshape(arrays["duals"].size, width),
+            duals=arrays["duals"].astype(float).ravel(),
+            energy_bias=float(arrays["energy_bias"]),
+            gamma=float(arrays["gamma"]),
+        )
 
     def fitted_for(self, table: ClockTable) -> bool:
-        """NVML's names add a vendor and a memory size: ``Tesla V100-SXM2-16GB`` is a ``Tesla V100-SXM2``."""
-        return _plain_name(self.gpu) == _plain_name(table.name)
+        return plain_name(self.gpu) == plain_name(table.name)
 
-    def regress(self, shares: Floats, table: ClockTable) -> tuple[Floats, Floats]:
+    def regress(self, features: Floats, table: ClockTable) -> tuple[Floats, Floats]:
         """The two SVRs' own outputs at each of the table's pairs."""
         layout = _layout(self, table)
-        speedup = self.weights[:-2] @ shares + layout.scaled @ self.weights[-2:] + self.speedup_bias
+        speedup = self.weights[:-2] @ features + layout.scaled @ self.weights[-2:] + self.speedup_bias
         # The RBF kernel is a product of a part for the shares and parts for the clocks, which are computed once.
-        by_shares = np.exp(-self.gamma * np.square(self.support[:, :-2] - shares).sum(axis=1))
+        by_shares = np.exp(-self.gamma * np.square(self.support[:, :-2] - features).sum(axis=1))
         by_clocks = np.einsum(
             "ck,mk->cm", layout.by_core, layout.by_mem * np.bincount(layout.group, by_shares * self.duals)
         )
         return speedup, by_clocks[layout.core_index, layout.mem_index] + self.energy_bias
 
-    def predict(self, shares: Mapping[str, float], table: ClockTable) -> Curve:
-        speedup, energy = self.regress(np.array([shares[name] for name in FEATURES]), table)
+    def predict(self, evidence: Evidence, table: ClockTable) -> Curve:
+        """From the ten shares alone, taken as equal where they are unknown. The method states no uncertainty."""
+        counts = shares(evidence.shares or dict.fromkeys(FEATURES, 1))
+        speedup, energy = self.regress(np.array(list(counts.values())), table)
         stock, layout = stock_index(table), _layout(self, table)
         speedup = speedup / max(speedup[stock], 0.1) * layout.shortfall / layout.shortfall[stock]
         energy = energy / max(energy[stock], 0.1) / layout.shortfall * layout.shortfall[stock]
@@ -88,7 +84,23 @@ class PaperModel:
         speedup = np.clip(speedup, layout.least_speedup, layout.most_speedup)
         energy = np.maximum(energy, LEAST_POWER / speedup)
         speedup[stock] = energy[stock] = 1
-        return Curve(table, speedup, energy, "trained" if self.fitted_for(table) else "extrapolated")
+        basis = "trained" if self.fitted_for(table) else "extrapolated"
+        return Curve(table, speedup, energy, basis, front=_front(speedup, energy, table))
+
+
+def sparse_memory(table: ClockTable) -> int | None:
+    """The lowest memory clock, if it has under half of the core clocks of the best covered one."""
+    lowest = min(table.cores)
+    return lowest if 2 * len(table.cores[lowest]) < max(map(len, table.cores.values())) else None
+
+
+def _front(speedup: Floats, energy: Floats, table: ClockTable) -> Mask | None:
+    """The paper's rule: a sparse lowest memory clock is not modelled, and its top core clock is in the Pareto set."""
+    lowest = sparse_memory(table)
+    if lowest is None or lowest == table.stock.mem_mhz:
+        return None
+    count = len(table.cores[lowest])
+    return np.concatenate((np.arange(count) == count - 1, pareto_set(speedup[count:], energy[count:])))
 
 
 @dataclass(frozen=True)
@@ -130,13 +142,8 @@ def _layout(model: PaperModel, table: ClockTable) -> _Layout:
 
 
 @cache
-def _plain_name(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|\d+ ?gb|[^a-z0-9]", "", name.lower())
-
-
-@cache
 def embedded() -> tuple[PaperModel, ...]:
-    return tuple(PaperModel.load(path) for path in sorted((DATA / "paper").glob("*.npz")))
+    return tuple(PaperModel.of(store.load(path)[1]) for path in sorted((DATA / "paper").glob("*.npz")))
 
 
 @lru_cache(maxsize=16)

@@ -7,6 +7,7 @@ from clfreq.model.curve import Curve, Floats, Mask, stock_index
 from clfreq.policy import Policy
 
 TOP_SPEED_MARGIN = 0.01
+CAUTION = 0.6  # standard deviations of speedup that are kept in hand under a cap
 TIME_EXPONENT = {"edp": 1, "ed2p": 2}
 
 
@@ -21,20 +22,38 @@ def pareto_set(speedup: Floats, energy: Floats) -> Mask:
     return optimal
 
 
-def choose(curve: Curve, policy: Policy, allowed: Mask | None = None) -> Clocks:
-    """The policy's pick among the ``allowed`` pairs and stock, which is always within reach.
+def front(curve: Curve) -> Mask:
+    return pareto_set(curve.speedup, curve.energy) if curve.front is None else curve.front
 
-    Every policy's cost rises with time and with energy, and ties go to the faster point, so the pick is
-    Pareto-optimal among those pairs.
+
+def assured_speedup(curve: Curve) -> Floats:
+    """The speedup that a cap is checked against."""
+    return curve.speedup * np.exp(-CAUTION * curve.speedup_sd)
+
+
+def choose(curve: Curve, policy: Policy, allowed: Mask | None = None) -> Clocks:
+    """The policy's pick from the Pareto set of the ``allowed`` pairs and stock, which is always within reach.
+
+    Under a cap, a pair must meet it with a margin for the uncertainty of its speedup. The surest of the pairs that
+    are at least as good as stock always qualifies, so there is a pick, and it is stock unless that is dominated.
     """
     stock = stock_index(curve.table)
-    fit = np.ones(len(curve.speedup), dtype=bool) if allowed is None else allowed.copy()
+    speedup, energy = curve.speedup, curve.energy
+    if allowed is None:
+        fit = front(curve).copy()
+    else:
+        fit = allowed.copy()
+        fit[stock] = True
+        fit[fit] = pareto_set(speedup[fit], energy[fit])
     if policy.cap is not None:
-        fit &= curve.speedup * (1 + policy.cap) >= 1
-    fit[stock] = True
+        assured = assured_speedup(curve)
+        no_worse = fit & (speedup >= speedup[stock]) & (energy <= energy[stock])
+        fit &= assured * (1 + policy.cap) >= 1
+        if not (fit & no_worse).any():
+            fit[np.argmax(np.where(no_worse, assured, 0))] = True
     if policy.name == "fastest":
-        fit &= curve.speedup >= (1 - TOP_SPEED_MARGIN) * curve.speedup[fit].max()
+        fit &= speedup >= (1 - TOP_SPEED_MARGIN) * speedup[fit].max()
     index = np.flatnonzero(fit)
-    speedup, energy = curve.speedup[index], curve.energy[index]
+    speedup, energy = speedup[index], energy[index]
     cost = energy / speedup ** TIME_EXPONENT.get(policy.name, 0)
     return curve.table.pairs[int(index[np.lexsort((index != stock, energy, -speedup, cost))[0]])]

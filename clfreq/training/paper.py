@@ -58,9 +58,9 @@ def training_set(sweep: Sweep, smote: bool = True) -> TrainingSet:
     records = []
     for workload in sweep.workloads:
         at = {m.clocks: m for m in sweep.measurements.get(workload.name, []) if m.clocks in wanted}
-        if workload.role == "micro" and workload.shares and (stock := at.get(sweep.table.stock)):
+        if workload.role == "micro" and (shares := workload.evidence.shares) and (stock := at.get(sweep.table.stock)):
             records += [
-                [*workload.shares.values(), *m.clocks, stock.time_ms / m.time_ms, m.energy_mj / stock.energy_mj]
+                [*shares.values(), *m.clocks, stock.time_ms / m.time_ms, m.energy_mj / stock.energy_mj]
                 for m in at.values()
             ]
     if not records:

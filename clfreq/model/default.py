@@ -1,0 +1,81 @@
+"""The default model: known kernels' curves, carried to this GPU, weighed by features and refined by measurements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clfreq.catalog import DATA, plain_name
+from clfreq.clocks import ClockTable
+from clfreq.model import likeness, posterior, prior, roofline, store
+from clfreq.model.chip import Chip
+from clfreq.model.curve import Curve
+from clfreq.model.evidence import Evidence
+
+KIND = "default"
+EMBEDDED = DATA / "default.npz"
+
+
+@dataclass(frozen=True, eq=False)
+class DefaultModel:
+    chips: tuple[Chip, ...]
+
+    def save(self, path: Path) -> None:
+        arrays = {f"{i}.{name}": array for i, chip in enumerate(self.chips) for name, array in chip.arrays().items()}
+        store.save(path, KIND, {"chips": len(self.chips), **arrays})
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any]) -> DefaultModel:
+        def chip(prefix: str) -> Chip:
+            return Chip.of({name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)})
+
+        return cls(tuple(chip(f"{i}.") for i in range(max(1, int(arrays["chips"])))))
+
+    def over(self, other: DefaultModel) -> DefaultModel:
+        """These chips, and those of the other model that are of other GPUs."""
+        names = {plain_name(chip.name) for chip in self.chips}
+        return DefaultModel((*self.chips, *(chip for chip in other.chips if plain_name(chip.name) not in names)))
+
+    def fitted_for(self, table: ClockTable) -> bool:
+        return prior.own_chip(self.chips, table) is not None
+
+    def predict(self, evidence: Evidence, table: ClockTable) -> Curve:
+        """The first call for a table object builds its prior, so keep the table."""
+        curves, readings = _prior(self, table), posterior.gather(evidence.observations, table)
+        timed, powered = (readings.variances < 1e9).any(axis=1) if readings else (False, False)
+        near_stock_ms = _time_near_stock(readings, table) if readings and timed and evidence.work else None
+        found = posterior.refine(curves, table, likeness.weigh(curves, evidence, table, near_stock_ms), readings)
+        time_ms, power_w = np.exp(found.at_stock).tolist()
+        if not timed:
+            time_ms = roofline.time_ms(evidence.work, table) if evidence.work and roofline.peaks(table).known else None
+        return Curve(
+            table,
+            speedup=np.exp(-found.log_time),
+            energy=np.exp(found.log_time + found.log_power),
+            basis="measured" if readings else "trained" if curves.chip else "extrapolated",
+            speedup_sd=found.time_sd,
+            energy_sd=found.energy_sd,
+            stock_power_w=power_w if powered or curves.chip or table.power_limit_w else None,
+            stock_time_ms=time_ms,
+        )
+
+
+def _time_near_stock(readings: posterior.Readings, table: ClockTable) -> float | None:
+    distance = np.abs(np.log(readings.clocks / table.stock)).sum(axis=1) + (readings.variances[0] > 1e9)
+    return math.exp(readings.values[0, distance.argmin()]) if distance.min() < 0.15 else None
+
+
+@lru_cache(maxsize=16)
+def _prior(model: DefaultModel, table: ClockTable) -> prior.Prior:
+    return prior.build(model.chips, table)
+
+
+@cache
+def embedded() -> DefaultModel:
+    return DefaultModel.of(store.load(EMBEDDED)[1])

@@ -1,0 +1,56 @@
+"""Finds the model to use for a GPU: the one asked for, one fitted for it, or an embedded one."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+from clfreq.catalog import plain_name
+from clfreq.clocks import ClockTable
+from clfreq.errors import InputError, say
+from clfreq.folders import cache_dir
+from clfreq.model import default, paper, store
+from clfreq.model.curve import Curve
+from clfreq.model.evidence import Evidence
+
+KINDS = (default.KIND, paper.KIND)
+
+
+class Model(Protocol):
+    def predict(self, evidence: Evidence, table: ClockTable) -> Curve: ...
+
+    def fitted_for(self, table: ClockTable) -> bool: ...
+
+
+def fitted_path(gpu_name: str, kind: str) -> Path:
+    """Where ``clfreq train`` leaves a GPU's model."""
+    return cache_dir() / "models" / f"{plain_name(gpu_name)[:60] or 'gpu'}.{kind}.npz"
+
+
+def load(path: Path) -> default.DefaultModel | paper.PaperModel:
+    """A default model's file holds the GPUs that it was fitted to. The embedded ones join them."""
+    kind, arrays = store.load(path)
+    try:
+        if kind == paper.KIND:
+            return paper.PaperModel.of(arrays)
+        if kind == default.KIND:
+            return default.DefaultModel.of(arrays).over(default.embedded())
+    except (KeyError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {'it lacks ' * isinstance(error, KeyError)}{error}") from None
+    raise InputError(f"{path} holds a model of the kind {kind!r}, not a default or paper model")
+
+
+def find(table: ClockTable, choice: str | Path = "default") -> Model:
+    """``choice`` is ``default``, ``paper`` or a model file. Keep the result: a file is read at each call."""
+    kind = str(choice).strip().lower()
+    if kind not in KINDS:
+        if not os.path.exists(choice):
+            raise InputError(f"the model {str(choice)!r} is not default, paper or a file")
+        return load(Path(choice))
+    if os.path.exists(fitted := fitted_path(table.name, kind)):
+        try:
+            return load(fitted)
+        except InputError as error:
+            say(f"{error}; using the embedded model")
+    return paper.nearest(table) if kind == paper.KIND else default.embedded()

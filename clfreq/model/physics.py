@@ -1,0 +1,60 @@
+"""The form that carries over between GPUs. Clocks are fractions of the top pair, and power of the GPU's greatest.
+
+A kernel's *shape* is four numbers that give its time, and its *activity* two that give its power. A chip's *supply*
+is six more. Each function takes rows of them and returns a row of values, one for each clock pair.
+"""
+
+import numpy as np
+
+from clfreq.model.curve import Floats
+from clfreq.model.roofline import DRAM_EFFICIENCY
+
+SHAPE = ("log_memory_over_core", "sharpness", "fixed", "latency")
+ACTIVITY = ("core", "dram")
+SUPPLY = ("knee", "rise", "static", "memory", "leakage", "clock_tree")
+KNEE_WIDTH = 0.04
+
+
+def log_time(shapes: Floats, core: Floats, mem: Floats) -> Floats:
+    """A soft maximum of a core-bound and a memory-bound part, plus parts that follow no clock and the memory's."""
+    ratio, sharpness, fixed, latency = shapes.T[:, :, None]
+    both = _softplus(sharpness * (ratio + np.log(core / mem))) - _softplus(sharpness * ratio)
+    time: Floats = np.log((1 - fixed - latency) * np.exp(both / sharpness) / core + fixed + latency / mem)
+    return time
+
+
+def _softplus(x: Floats) -> Floats:
+    value: Floats = np.maximum(x, 0) + np.log1p(np.exp(-np.minimum(np.abs(x), 30)))
+    return value
+
+
+def dram_util(shapes: Floats) -> Floats:
+    """The DRAM utilisation at the top clocks that a shape implies."""
+    ratio, sharpness, fixed, latency = shapes.T
+    util: Floats = DRAM_EFFICIENCY * (1 - fixed - latency) * np.exp(-_softplus(-sharpness * ratio) / sharpness)
+    return util
+
+
+def volts_squared(supplies: Floats, core: Floats) -> Floats:
+    """Voltage is flat up to a knee and then rises, by ``rise`` of its floor, to one at the top clock."""
+    knee, rise = supplies.T[:2, :, None]
+    above = _softplus((core - knee) / KNEE_WIDTH) / _softplus((1 - knee) / KNEE_WIDTH)
+    squared: Floats = np.square((1 + rise * above) / (1 + rise))
+    return squared
+
+
+def log_power(supplies: Floats, activities: Floats, core: Floats, mem: Floats, speed: Floats) -> Floats:
+    static, memory, leakage, clock_tree = supplies.T[2:, :, None]
+    switching, dram = activities.T[:, :, None]
+    on_core_rail = volts_squared(supplies, core) * (leakage + clock_tree * core + switching * speed)
+    power: Floats = np.log(static + memory * mem + dram * speed + on_core_rail)
+    return power
+
+
+def draw_shapes(count: int, rng: np.random.RandomState) -> Floats:
+    """Shapes that any kernel might have, from idle memory to saturated memory."""
+    ratio = np.where(rng.rand(count) < 0.6, rng.uniform(-0.7, 0.8, count), rng.uniform(-5, -0.7, count))
+    sharpness = np.exp(rng.uniform(np.log(2), np.log(40), count))
+    fixed = (rng.rand(count) < 0.3) * 0.8 * rng.rand(count) ** 2
+    latency = (rng.rand(count) < 0.4) * 0.19 * rng.rand(count) ** 2
+    return np.column_stack((ratio, sharpness, fixed, latency))

@@ -1,0 +1,174 @@
+"""Refines the prior's curves by measurements.
+
+The kernel's curve is one of the prior's plus a Gaussian process, for time and for power. Measurements weigh the
+curves, and the process bends each through the measured points. All curves share one covariance, so this is a few
+small products of matrices whatever their number.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from clfreq.clocks import Clocks, ClockTable
+from clfreq.model.curve import Floats, stock_index
+from clfreq.model.evidence import Observation
+from clfreq.model.prior import RANK, Prior, Singles
+
+# Standard deviations of the process, in log time and log power, on a GPU that was swept and on one that was not.
+BEND = {True: (0.02, 0.02), False: (0.04, 0.05)}
+LENGTHS = (0.5, 1.5)  # the distances in log core and log memory clock over which a bend holds
+BEYOND = 0.3  # for each unit of Prior.beyond
+MODES = 0.5
+POWER_LEVEL = {"swept": 0.1, "limit": 0.3, "unknown": 0.8}
+TIME_LEVEL = 10.0  # any time at all: the measured ones are centred first
+TAILS = 4.0  # degrees of freedom: measurements that no curve explains widen the interval
+ENERGY_FOLLOWS_TIME = 0.6  # an unforeseen delay lowers the power too
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Measurements, one for each distinct pair of clocks, and where they lie between the table's pairs."""
+
+    clocks: Floats
+    values: Floats  # log time and log power
+    variances: Floats  # vast where there is no value
+    lower: np.typing.NDArray[np.intp]
+    upper: np.typing.NDArray[np.intp]
+    fraction: Floats
+
+    def at(self, rows: Floats | Singles) -> Floats:
+        """Values along the table's pairs, at the measured clocks."""
+        below = rows[..., self.lower]
+        between: Floats = below + (rows[..., self.upper] - below) * self.fraction
+        return between
+
+
+@dataclass(frozen=True)
+class Posterior:
+    log_time: Floats  # relative to stock, as is log_power
+    log_power: Floats
+    time_sd: Floats
+    energy_sd: Floats
+    at_stock: Floats  # log time in ms, which means nothing until a time is measured, and log power in W
+
+
+@lru_cache(maxsize=4096)
+def _locate(table: ClockTable, clocks: Clocks) -> tuple[int, int, float, float]:
+    """The neighbouring pairs, the way from one to the other, and the variance that a stand-in for the clocks adds."""
+    core, mem = nearest = table.nearest(*clocks)
+    cores, index = table.cores[mem], table.pairs.index(nearest)
+    doubt = math.log(clocks.mem_mhz / mem) ** 2 / 4
+    if core == clocks.core_mhz or len(cores) == 1:
+        return index, index, 0.0, doubt + math.log(clocks.core_mhz / core) ** 2
+    above = bisect_left(cores, clocks.core_mhz)
+    low, high = max(above - 1, 0), min(above, len(cores) - 1)
+    if low == high:  # outside of the table: extend a chord that is long enough to be steady
+        doubt += math.log(clocks.core_mhz / core) ** 2 / 25
+        reach = max(1, len(cores) // 6)
+        low, high = (0, reach) if above == 0 else (high - reach, high)
+    first = index - cores.index(core)
+    return first + low, first + high, math.log(clocks.core_mhz / cores[low]) / math.log(cores[high] / cores[low]), doubt
+
+
+def gather(observations: Sequence[Observation], table: ClockTable) -> Readings | None:
+    """Pools repeats by their precision. Values that are not positive numbers are no measurements."""
+    pooled: dict[Clocks, list[float]] = {}
+    for seen in observations:
+        if min(seen.clocks) > 0 and abs(seen.noise) < math.inf:
+            precision = max(seen.noise, 1e-4) ** -2
+            for output, value in enumerate((seen.time_ms, seen.power_w)):
+                if value is not None and 0 < value < math.inf:
+                    sums = pooled.setdefault(seen.clocks, [0.0] * 4)
+                    sums[output] += precision * math.log(value)
+                    sums[output + 2] += precision
+    if not pooled:
+        return None
+    rows = np.array([(*clocks, *sums, *_locate(table, Clocks(*clocks))) for clocks, sums in pooled.items()]).T
+    variances = 1 / np.maximum(rows[4:6], 1e-12)
+    lower, upper = rows[6:8].astype(np.intp)
+    return Readings(rows[:2].T, rows[2:4] * variances, variances + rows[9], lower, upper, rows[8])
+
+
+def _smooth(here: Floats, there: Floats) -> Singles:
+    """The Matérn 3/2 correlation between two lists of places."""
+    a, b = ((places * (3**0.5 / np.array(LENGTHS))).astype(np.float32) for places in (here, there))
+    distance = np.sqrt(np.square(a[:, :1] - b[:, 0]) + np.square(a[:, 1:] - b[:, 1]))
+    correlation: Singles = (1 + distance) * np.exp(-distance)
+    return correlation
+
+
+@dataclass(frozen=True, eq=False)
+class _Process:
+    """The Gaussian process on one table."""
+
+    bend: Floats  # variances, for time and for power
+    level: Floats
+    noise: Floats
+    factors: Floats  # the part of the covariance that has low rank
+    from_stock: Floats  # the variance of each pair's difference from stock
+
+
+@lru_cache(maxsize=64)
+def _process(prior: Prior, table: ClockTable) -> _Process:
+    stock, swept = stock_index(table), prior.chip is not None
+    bend, noise = np.square(BEND[swept])[:, None], np.square(prior.noise)[:, None]
+    level = POWER_LEVEL["swept" if swept else "limit" if table.power_limit_w else "unknown"]
+    factors = np.concatenate((MODES * prior.modes, BEYOND * np.tile(prior.beyond, (2, 1, 1))), axis=1)
+    from_stock = 2 * bend * (1 - _smooth(prior.place[stock : stock + 1], prior.place)) + 2 * noise
+    from_stock += np.square(factors - factors[..., stock : stock + 1]).sum(axis=1)
+    return _Process(bend[..., None], np.square([TIME_LEVEL, level])[:, None, None], noise, factors, from_stock)
+
+
+def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings | None) -> Posterior:
+    stock, process = stock_index(table), _process(prior, table)
+    mean, basis, coordinates, variance = prior.mean, prior.basis, prior.coordinates, process.from_stock
+    if readings:
+        count = len(readings.clocks)
+        place, factors = np.log(readings.clocks / prior.top), readings.at(process.factors).transpose(0, 2, 1)
+        among = process.bend * _smooth(place, place) + factors @ factors.transpose(0, 2, 1) + process.level
+        among += (readings.variances + process.noise)[..., None] * np.eye(count)
+        whiten = np.linalg.inv(np.linalg.cholesky(among))
+        across = process.bend * _smooth(place, prior.place) + factors @ process.factors
+        listed = np.flatnonzero(readings.lower == readings.upper)
+        across[:, listed, readings.lower[listed]] += process.noise
+        at_stock = whiten @ (across[..., stock : stock + 1] + process.level)
+        gain = (whiten @ (across - across[..., stock : stock + 1])).astype(np.float32)
+
+        gap = readings.values - readings.at(mean)
+        present = readings.variances < 1e9
+        offset = gap[0] @ present[0] / max(present[0].sum(), 1)
+        gap[0] -= offset
+        surprise = whiten @ (gap * present)[..., None]
+        seen = (whiten @ readings.at(basis).transpose(0, 2, 1)).astype(np.float32)
+        misfit = surprise.astype(np.float32) - seen @ coordinates
+        chi2 = np.einsum("onk,onk->ok", misfit, misfit)
+        freedom = TAILS + np.maximum(present.sum(axis=1) - (1, 0), 0)
+        log_likelihood = (-0.5 * freedom).astype(np.float32) @ np.log(TAILS + chi2)
+        weights = weights * np.exp(np.maximum(log_likelihood - log_likelihood.max(), -60))
+        weights /= weights.sum()
+
+        scale = (TAILS + chi2 @ weights) / freedom
+        variance = np.maximum(variance - np.einsum("onj,onj->oj", gain, gain), 0) * scale[:, None]
+        mean = mean + (surprise.transpose(0, 2, 1) @ (gain + at_stock))[:, 0] + [[offset], [0]]
+        basis = basis - seen.transpose(0, 2, 1) @ (gain + at_stock.astype(np.float32))
+
+    heavy = np.flatnonzero(weights > 1e-6)
+    share, flat = weights[heavy].astype(np.float32), coordinates.reshape(2 * RANK, -1).take(heavy, axis=1)
+    centre = flat @ share
+    flat -= centre[:, None]
+    covariance = (flat * share) @ flat.T
+    curves = mean + (centre.reshape(2, 1, RANK) @ basis)[:, 0]
+    relative = (basis - basis[..., stock : stock + 1]).reshape(2 * RANK, -1)
+    time_variance = np.einsum("ij,ij->j", covariance[:RANK, :RANK] @ relative[:RANK], relative[:RANK]) + variance[0]
+    energy_variance = np.einsum("ij,ij->j", covariance @ relative, relative)
+    energy_variance = energy_variance + ENERGY_FOLLOWS_TIME**2 * variance[0] + variance[1]
+    time_variance[stock] = energy_variance[stock] = 0
+    log_time, log_power = curves - curves[:, stock : stock + 1]
+    time_sd, energy_sd = np.sqrt(np.maximum((time_variance, energy_variance), 0))
+    return Posterior(log_time, log_power, time_sd, energy_sd, curves[:, stock])
