@@ -19,7 +19,8 @@ FLAGS = (
     "-x cl -target nvptx64-nvidia-nvcl -nogpulib -cl-no-stdinc -nostdinc -Xclang -fdeclare-opencl-builtins "
     "-emit-llvm -c -O2 -Xclang -disable-llvm-passes -w -fasm -fno-color-diagnostics -fno-crash-diagnostics "
     "-Wno-error=implicit-function-declaration -Wno-error=int-conversion -Wno-error=incompatible-pointer-types "
-    "-Wno-error=implicit-int -D__OPENCL_VERSION__=300 -D__IMAGE_SUPPORT__=1 -D__NV_CL_C_VERSION=120"
+    "-Wno-error=implicit-int -D__OPENCL_VERSION__=300 -D__IMAGE_SUPPORT__=1 -D__NV_CL_C_VERSION=120 "
+    "-cl-kernel-arg-info"
 )
 FEATURES_OF_3_0 = ("images", "3d_image_writes", "int64", "generic_address_space", "program_scope_global_variables")
 # Build options are the application's text. Only those that change the code are passed on.
@@ -107,7 +108,7 @@ def compile_unit(unit: Unit) -> tuple[bytes, list[str]]:
         rule = os.fsdecode(Path(scratch, "rule").read_bytes())
     search = [".", *(option[2:] for option in options if option.startswith("-I"))]
     own = (scratch, str(PRELUDE.parent))
-    files = [path for path in _included(rule, search) if not os.path.abspath(path).startswith(own)]
+    files = [path for path in _included(rule, search) if not os.path.normpath(Path(path).absolute()).startswith(own)]
     return done.stdout, [path for path in files if os.path.basename(path) not in ("<stdin>", "-", PRELUDE.name)]
 
 

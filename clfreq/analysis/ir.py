@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from clfreq.analysis.operations import FP64, Classifier, Value
+from clfreq.analysis.operations import FP64, Classifier, Value, add_up
+from clfreq.analysis.plan import Planner
 from clfreq.analysis.types import Kernel
 from clfreq.errors import InputError
 from clfreq.features import FEATURES
@@ -60,27 +63,30 @@ def _optimise(text: str) -> Module:
     return module
 
 
-def _count(function: Value, module: Module, callers: frozenset[str] = frozenset()) -> Counter[str]:
-    counts: Counter[str] = Counter()
+def _count(function: Value, module: Module, callers: frozenset[str] = frozenset()) -> Iterator[Counter[str]]:
+    """The operations of each instruction."""
     classifier = Classifier(function, module.triple)
     defined = {other.name: other for other in module.functions if not other.is_declaration}
     for block in function.blocks:
         for instruction in block.instructions:
-            callee = list(instruction.operands)[-1].name if instruction.opcode == "call" else None
+            callee = list(instruction.operands)[-1].name if instruction.opcode == "call" else ""
             if callee not in defined:
-                counts.update(classifier.operations(instruction))
-            elif callee not in callers:  # only recursion keeps a helper from being inlined
-                counts.update(_count(defined[callee], module, callers | {callee}))
-    return counts
+                yield classifier.operations(instruction)
+            else:  # only recursion keeps a helper from being inlined
+                yield add_up(() if callee in callers else _count(defined[callee], module, callers | {callee}))
 
 
 def count_kernels(modules: list[bytes]) -> list[Kernel]:
     text = _read(modules)
     module = _optimise(text)
     names = {name.strip('"') for name in _KERNEL.findall(text)}
+    planner = Planner(str(module))
     kernels = []
     for function in module.functions:
         if function.name in names and not function.name.startswith(_KERNEL_BODY):
-            counts = _count(function, module)
-            kernels.append(Kernel(function.name, {name: counts[name] for name in FEATURES}, counts[FP64]))
+            each = list(_count(function, module))
+            counts, plan = add_up(each), None
+            with contextlib.suppress(Exception):  # the ten shares stand without it
+                plan = planner.plan(function.name, each)
+            kernels.append(Kernel(function.name, {name: counts[name] for name in FEATURES}, counts[FP64], plan))
     return kernels

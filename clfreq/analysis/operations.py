@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 Value = Any  # an llvmlite ValueRef
 
-FP64 = "fp64"  # counted beside the features
+# Counted beside the features: floating-point operations in double precision, and the special functions among them.
+FP64, FP64_SF = "fp64", "fp64_sf"
 FLOATING = {"float_add", "float_mul", "float_div", "sf"}
 
 
@@ -57,6 +59,13 @@ SPIR_SPACES = {1: "gl_access", 2: "gl_access", 3: "loc_access", 4: "generic"}
 def _lanes(type_name: str) -> int:
     match = re.match(r"(?:\{ )?<(\d+) x ", type_name)
     return int(match[1]) if match else 1
+
+
+def add_up(counts: Iterable[Counter[str]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for each in filter(None, counts):
+        total.update(each)
+    return total
 
 
 def plain_name(symbol: str) -> str:
@@ -143,4 +152,5 @@ def _arithmetic(features: list[str], type_name: str) -> Counter[str]:
         counts[feature] += lanes
         if feature in FLOATING and "double" in type_name:
             counts[FP64] += lanes
+            counts[FP64_SF] += lanes * (feature == "sf")
     return counts

@@ -11,6 +11,8 @@ from clfreq.files import MB
 MAX_SOURCE_BYTES = 16 * MB
 MAX_SECONDS = 30
 MAX_MEMORY_BYTES = 2048 * MB
+DEFAULT_TRIPS = 16  # of a loop whose end depends on data
+SECTOR_BYTES = 32  # the least that DRAM moves
 
 # What an NVIDIA GPU reports; used where no device is at hand.
 NVIDIA_EXTENSIONS = (
@@ -37,6 +39,7 @@ class Kernel:
     name: str
     counts: dict[str, int]  # operations in the optimised IR, by feature, each loop body once
     fp64: int  # how many of the floating-point ones are in double precision
+    plan: dict[str, Any] | None = field(default=None, repr=False)  # of a launch's work: see plan.py and launch.py
 
     @property
     def shares(self) -> dict[str, float]:
