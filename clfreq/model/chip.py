@@ -35,6 +35,7 @@ class Chip:
     architecture: str
     top: Floats  # the clocks that the form's are fractions of
     watts: float
+    memory_gain: float  # bandwidth grows as this power of the memory clock
     supply: Floats
     pairs: Floats  # the clocks swept
     bias: Floats  # the mean departure at each pair
@@ -47,6 +48,7 @@ class Chip:
     activities: Floats
     loadings: Floats  # on the modes
     traits: Floats
+    boxes: Floats  # lower and upper bounds on the ten shares, within which kernels had like curves
 
     def arrays(self) -> dict[str, Any]:
         values = {field.name: np.asarray(getattr(self, field.name)) for field in fields(self)}
@@ -70,12 +72,20 @@ class Chip:
             "activities": (kernels, len(ACTIVITY)),
             "loadings": (2, kernels, modes),
             "traits": (kernels, len(TRAITS)),
+            "boxes": (arrays["boxes"].size // (2 * len(FEATURES)), 2, len(FEATURES)),
         }
         numbers = {name: arrays[name].astype(float).reshape(size) for name, size in sizes.items()}
-        watts, shapes = float(arrays["watts"]), numbers["shapes"]
-        positive = [watts, *numbers["top"], *numbers["pairs"].flat, *numbers["weights"], *shapes[:, 1]]
+        watts, gain, shapes = float(arrays["watts"]), float(arrays["memory_gain"]), numbers["shapes"]
+        positive = [watts, gain, 2 - gain, *numbers["top"], *numbers["pairs"].flat, *numbers["weights"], *shapes[:, 1]]
         unsigned = [*numbers["supply"], *numbers["activities"].flat, *shapes[:, 2:].flat, *(1 - shapes[:, 2:].sum(1))]
         if not pairs or min(positive) <= 0 or min(unsigned) < 0:
             raise ValueError("its parameters are out of range")
         families = arrays["families"].astype(str).reshape(kernels)
-        return cls(str(arrays["name"]), str(arrays["architecture"]), watts=watts, families=families, **numbers)
+        return cls(
+            str(arrays["name"]),
+            str(arrays["architecture"]),
+            watts=watts,
+            memory_gain=gain,
+            families=families,
+            **numbers,
+        )

@@ -26,6 +26,13 @@ def stock_index(table: ClockTable) -> int:
     return table.pairs.index(table.stock)
 
 
+@lru_cache(maxsize=64)
+def least_speedup(table: ClockTable) -> Floats:
+    """That of a kernel which follows whichever clock fell the most."""
+    least: Floats = np.minimum((grid(table) / table.stock).min(axis=1), 1)
+    return least
+
+
 @dataclass(frozen=True)
 class Curve:
     """Speedup and energy relative to stock, one value for each of ``table.pairs``."""

@@ -57,7 +57,7 @@ class DefaultModel:
         return Curve(
             table,
             speedup=np.exp(-found.log_time),
-            energy=np.exp(found.log_time + found.log_power),
+            energy=np.exp(found.log_time + found.log_power + np.square(found.energy_sd) / 2),  # the expected one
             basis="measured" if readings else "trained" if curves.chip else "extrapolated",
             speedup_sd=found.time_sd,
             energy_sd=found.energy_sd,

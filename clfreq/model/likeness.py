@@ -15,13 +15,16 @@ from clfreq.model.curve import Floats
 from clfreq.model.evidence import Evidence
 from clfreq.model.prior import Prior, Singles
 
-SHARES_WIDTH = 0.3  # these widths are distances between square roots, which tell small fractions apart
-COUNTER_WIDTH = 0.25
+COUNTER_WIDTH = 0.25  # these widths are distances between square roots, which tell small fractions apart
 DRAM_WIDTH = 0.07
 TIMED_WIDTH = 0.08
 ROOFLINE_WIDTH = 0.1
-SHARES_DOUBT = 0.1  # the part of the weight that stays as it was
-DOUBT = 0.01
+DOUBT = 0.01  # the part of the weight that stays as it was
+COUNTER_DOUBT = 0.1
+SHARES_DOUBT = 0.05
+SHARES_DOUBT_WITH_WORK = 0.7  # the work says more, and says it for this launch
+SHORTFALL = 0.2  # the chance that latency or work not counted holds a kernel anywhere below its roofline
+BANDS = 4  # of DRAM utilisation
 
 _DRAM = TRAITS.index("dram_util")
 
@@ -32,21 +35,38 @@ def _blend(weights: Floats, likelihood: Singles | Floats, doubt: float) -> Float
     return blended
 
 
-def _by_traits(weights: Floats, theirs: Singles, ours: list[float], width: float, doubt: float) -> Floats:
-    """Kernels that lack these traits keep their weight, and the others share theirs anew."""
-    known = theirs[0] != UNKNOWN
+def _by_shares(prior: Prior, ours: Singles, doubt: float) -> Floats:
+    """Each box that holds these shares spreads an equal weight over its kernels.
+
+    Kernels whose shares nobody recorded gain or lose as did the others that kept the memory as busy.
+    """
+    weights, likelihood = prior.weights, np.ones(len(prior.weights))
+    if not prior.forests:
+        return weights
+    for forest in prior.forests:
+        held = weights[forest.rows]
+        members = forest.members[((forest.low <= ours[:, None]) & (ours[:, None] < forest.high)).all(axis=0)] * 1.0
+        likelihood[forest.rows] = held.sum() / np.maximum(members @ held, 1e-12) @ members / max(len(members), 1)
+    known = prior.traits[0] != UNKNOWN
+    band = (np.minimum(prior.dram_util, 0.79) * (BANDS / 0.8)).astype(np.intp)
+    before, after = (np.bincount(band, w * known, BANDS) + 1e-9 for w in (weights, weights * likelihood))
+    return _blend(weights, np.where(known, likelihood, (after / before)[band]), doubt)
+
+
+def _by_counter(weights: Floats, theirs: Singles, ours: float) -> Floats:
+    """Kernels that lack this trait keep their weight, and the others share theirs anew."""
+    known = theirs != UNKNOWN
     if not known.any():
         return weights
-    gaps = np.sqrt(np.abs(theirs)) - np.sqrt(np.array(ours, np.float32))[:, None]
-    distance = np.einsum("ij,ij->j", gaps, gaps)
-    likelihood = np.exp(np.maximum(distance * (-0.5 / width**2), -30)) + 1e-6
+    likelihood = np.exp(-0.5 * np.square((np.sqrt(np.abs(theirs)) - min(ours, 1) ** 0.5) / COUNTER_WIDTH))
     held = weights * known
-    return _blend(weights, np.where(known, likelihood, held @ likelihood / held.sum()), doubt)
+    return _blend(weights, np.where(known, likelihood, held @ likelihood / held.sum()), COUNTER_DOUBT)
 
 
-def _by_dram(weights: Floats, theirs: Singles, ours: float, width: float) -> Floats:
+def _by_dram(weights: Floats, theirs: Singles, ours: float, width: float, shortfall: float = 0) -> Floats:
     gap = (np.sqrt(theirs) - min(ours, roofline.DRAM_EFFICIENCY) ** 0.5) / width
-    return _blend(weights, np.exp(np.maximum(-0.5 * gap * gap, -30)), DOUBT)
+    near = _blend(weights, np.exp(np.maximum(-0.5 * gap * gap, -30)), DOUBT)
+    return near + shortfall * (_blend(weights, theirs * (theirs < ours), DOUBT) - near) if shortfall else near
 
 
 def weigh(prior: Prior, evidence: Evidence, table: ClockTable, stock_ms: float | None) -> Floats:
@@ -54,16 +74,18 @@ def weigh(prior: Prior, evidence: Evidence, table: ClockTable, stock_ms: float |
     weights, ours = prior.weights, traits(evidence)
     ours = [value if 0 <= value < np.inf else UNKNOWN for value in ours]
     if evidence.shares:
-        shares = [max(value, 0) for value in ours[: len(FEATURES)]]
-        doubt = 0.7 if evidence.work else SHARES_DOUBT  # the work says more, and says it for this launch
-        weights = _by_traits(weights, prior.traits[: len(FEATURES)], shares, SHARES_WIDTH, doubt)
+        shares = np.maximum(np.array(ours[: len(FEATURES)], np.float32), 0)
+        doubt = SHARES_DOUBT_WITH_WORK if evidence.work else SHARES_DOUBT
+        weights = _by_shares(prior, shares / max(shares.sum(), 1e-30), doubt)
     for index in range(len(FEATURES), len(TRAITS)):
         if index != _DRAM and ours[index] != UNKNOWN:
-            weights = _by_traits(weights, prior.traits[index : index + 1], [ours[index]], COUNTER_WIDTH, SHARES_DOUBT)
+            weights = _by_counter(weights, prior.traits[index], ours[index])
     if ours[_DRAM] != UNKNOWN:
         return _by_dram(weights, prior.dram_util, ours[_DRAM], DRAM_WIDTH)
     if evidence.work and 0 < sum(roofline.bounds_ms(evidence.work, table)) < np.inf:
         measured = stock_ms if roofline.peaks(table).known else None
         util = roofline.utilisations(evidence.work, table, measured)["dram_util"]
-        return _by_dram(weights, prior.dram_util, max(util, 0), TIMED_WIDTH if measured else ROOFLINE_WIDTH)
+        if measured:
+            return _by_dram(weights, prior.dram_util, max(util, 0), TIMED_WIDTH)
+        return _by_dram(weights, prior.dram_util, max(util, 0), ROOFLINE_WIDTH, SHORTFALL)
     return weights

@@ -14,7 +14,7 @@ from clfreq.catalog import DATA, plain_name
 from clfreq.clocks import ClockTable
 from clfreq.features import FEATURES, shares
 from clfreq.model import store
-from clfreq.model.curve import Curve, Floats, Mask, grid, stock_index
+from clfreq.model.curve import Curve, Floats, Mask, grid, least_speedup, stock_index
 from clfreq.model.evidence import Evidence
 from clfreq.model.pareto import pareto_set
 
@@ -81,7 +81,7 @@ class PaperModel:
         speedup = speedup / max(speedup[stock], 0.1) * layout.shortfall / layout.shortfall[stock]
         energy = energy / max(energy[stock], 0.1) / layout.shortfall * layout.shortfall[stock]
         # No kernel gains or loses more speed than the clock that changed the most.
-        speedup = np.clip(speedup, layout.least_speedup, layout.most_speedup)
+        speedup = np.clip(speedup, least_speedup(table), layout.most_speedup)
         energy = np.maximum(energy, LEAST_POWER / speedup)
         speedup[stock] = energy[stock] = 1
         basis = "trained" if self.fitted_for(table) else "extrapolated"
@@ -109,7 +109,6 @@ class _Layout:
 
     scaled: Floats
     shortfall: Floats  # below the trained range a kernel is taken to slow down with the clock, at the same power
-    least_speedup: Floats
     most_speedup: Floats
     group: np.typing.NDArray[np.intp]  # support vectors with the same clocks share a column of by_core and by_mem
     by_core: Floats
@@ -127,12 +126,10 @@ def _layout(model: PaperModel, table: ClockTable) -> _Layout:
     centres, group = np.unique(model.support[:, -2:], axis=0, return_inverse=True)
     cores, core_index = np.unique(scaled[:, 0], return_inverse=True)
     mems, mem_index = np.unique(scaled[:, 1], return_inverse=True)
-    ratio = pairs / table.stock
     return _Layout(
         scaled=scaled,
         shortfall=np.minimum(own / inside, 1).min(axis=1),
-        least_speedup=np.minimum(ratio.min(axis=1), 1),
-        most_speedup=np.maximum(ratio.max(axis=1), 1),
+        most_speedup=np.maximum((pairs / table.stock).max(axis=1), 1),
         group=group.ravel(),
         by_core=np.exp(-model.gamma * np.square(cores[:, None] - centres[:, 0])),
         by_mem=np.exp(-model.gamma * np.square(mems[:, None] - centres[:, 1])),

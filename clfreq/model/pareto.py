@@ -3,7 +3,7 @@
 import numpy as np
 
 from clfreq.clocks import Clocks
-from clfreq.model.curve import Curve, Floats, Mask, stock_index
+from clfreq.model.curve import Curve, Floats, Mask, least_speedup, stock_index
 from clfreq.policy import Policy
 
 TOP_SPEED_MARGIN = 0.01
@@ -27,8 +27,10 @@ def front(curve: Curve) -> Mask:
 
 
 def assured_speedup(curve: Curve) -> Floats:
-    """The speedup that a cap is checked against."""
-    return curve.speedup * np.exp(-CAUTION * curve.speedup_sd)
+    """The speedup that a cap is checked against. Doubt alone cannot make a kernel slower than its slowest clock."""
+    cautious = curve.speedup * np.exp(-CAUTION * curve.speedup_sd)
+    assured: Floats = np.maximum(cautious, np.minimum(curve.speedup, least_speedup(curve.table)))
+    return assured
 
 
 def choose(curve: Curve, policy: Policy, allowed: Mask | None = None) -> Clocks:

@@ -21,13 +21,13 @@ from clfreq.model.evidence import Observation
 from clfreq.model.prior import RANK, Prior, Singles
 
 # Standard deviations of the process, in log time and log power, on a GPU that was swept and on one that was not.
-BEND = {True: (0.02, 0.02), False: (0.04, 0.05)}
-LENGTHS = (0.5, 1.5)  # the distances in log core and log memory clock over which a bend holds
+BEND = {True: (0.015, 0.02), False: (0.04, 0.05)}
+LENGTHS = (0.5, 0.7)  # the distances in log core and log memory clock over which a bend holds
 BEYOND = 0.3  # for each unit of Prior.beyond
-MODES = 0.5
-POWER_LEVEL = {"swept": 0.1, "limit": 0.3, "unknown": 0.8}
+MODES = 0.3  # of the GPU's own modes, beyond what its kernels' curves hold of them
+POWER_LEVEL = {"swept": 0.1, "limit": 0.2, "unknown": 0.8}
 TIME_LEVEL = 10.0  # any time at all: the measured ones are centred first
-TAILS = 4.0  # degrees of freedom: measurements that no curve explains widen the interval
+TAILS = 3.0  # degrees of freedom: measurements that no curve explains widen the interval
 ENERGY_FOLLOWS_TIME = 0.6  # an unforeseen delay lowers the power too
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +19,45 @@ Singles = NDArray[np.float32]
 
 RANK = 16
 INVENTED = 300  # kernels drawn from the form alone, so that any measurement finds some that explain it
-INVENTED_WEIGHT = 0.1
+INVENTED_WEIGHT = 3.0  # of them all, against one GPU's applications
 MICRO_WEIGHT = 0.3  # of a GPU's micro-benchmarks together, against its applications together
-OWN_WEIGHT = 10.0  # of the GPU's own kernels, against those of one other GPU
+OWN_WEIGHT = 60.0  # of the GPU's own kernels, against those of one other GPU
 SHAPE_SPREAD = 0.15  # how far the logarithm of a kernel's memory time over its core time moves between GPUs
 SAME_ARCHITECTURE = 4.0
-KNEE_SPREAD, SUPPLY_SPREAD = 0.05, 0.3
+KNEE_SPREAD, SUPPLY_SPREAD, GAIN_SPREAD = 0.03, 0.3, 0.04
 KNEE_MHZ = {"hopper": 1260}  # where the idle power of an H100 starts to climb; it has no public sweep
 FIXED_VOLTAGE = 0.05  # the chance that an unknown GPU holds its voltage, as under an overclocking tool
 TYPICAL_WATTS = 250.0
 TYPICAL_NOISE = (0.005, 0.01)
 FORM_HOLDS_FROM = 0.4  # of the top core clock
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """One chip's boxes, as columns, and its kernels, which are the prior's ``rows``."""
+
+    low: Singles
+    high: Singles
+    rows: slice
+    members: NDArray[np.bool_]  # for each box, which of the kernels lie in it
+
+
+@lru_cache(maxsize=16)
+def _members(chip: Chip) -> tuple[Singles, Singles, NDArray[np.bool_]]:
+    low, high = np.ascontiguousarray(chip.boxes.transpose(1, 2, 0), dtype=np.float32)
+    members = np.tile(chip.traits[:, 0] != UNKNOWN, (len(chip.boxes), 1))
+    for lower, upper, share in zip(low, high, chip.traits.T.astype(np.float32), strict=False):
+        members &= (lower[:, None] <= share) & (share < upper[:, None])
+    return low, high, members
+
+
+def _forests(chips: Sequence[Chip]) -> Iterator[Forest]:
+    start = 0
+    for chip in chips:
+        if chip.boxes.size:
+            low, high, members = _members(chip)
+            yield Forest(low, high, slice(start, start + len(chip.weights)), members)
+        start += len(chip.weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +76,7 @@ class Prior:
     weights: Floats
     traits: Singles  # a row for each of TRAITS
     dram_util: Singles
+    forests: tuple[Forest, ...]
 
 
 def own_chip(chips: Sequence[Chip], table: ClockTable) -> Chip | None:
@@ -106,7 +136,7 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
     activities = np.concatenate([*(chip.activities for chip in chips), busy])
     traits = np.concatenate([*(chip.traits for chip in chips), np.full((INVENTED, len(TRAITS)), UNKNOWN)])
     weights = np.concatenate([*(_weights(chip, chip is own) for chip in chips), np.ones(INVENTED)])
-    weights[-INVENTED:] *= INVENTED_WEIGHT * max(weights[:-INVENTED].sum(), 1) / INVENTED
+    weights[-INVENTED:] *= INVENTED_WEIGHT / INVENTED
     is_own = np.concatenate([*(np.full(len(chip.weights), chip is own) for chip in chips), np.zeros(INVENTED, bool)])
     counted = traits[:, TRAITS.index("dram_util")]
     dram_util = np.where(counted == UNKNOWN, physics.dram_util(shapes), counted)
@@ -116,7 +146,8 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
     core, mem, shapes, supplies, activities = (
         a.astype(np.float32) for a in (*(pairs / top).T, shapes, supplies, activities)
     )
-    time = physics.log_time(shapes, core, mem)
+    gain = np.float32(own.memory_gain if own else 1 + GAIN_SPREAD * rng.randn(len(shapes), 1))
+    time = physics.log_time(shapes, core, mem**gain)
     curves = np.stack((time, physics.log_power(supplies, activities, core, mem, np.exp(-time)))).astype(np.float32)
     place = np.log(pairs / top)
     if own:
@@ -142,4 +173,5 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
         weights=weights / weights.sum(),
         traits=np.ascontiguousarray(traits.T, dtype=np.float32),
         dram_util=dram_util.astype(np.float32),
+        forests=tuple(_forests(chips)),
     )

@@ -10,18 +10,21 @@ from functools import cache
 import numpy as np
 
 from clfreq.errors import InputError
+from clfreq.features import FEATURES
 from clfreq.model import physics, roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, Chip, traits
 from clfreq.model.curve import Floats, Mask
 from clfreq.model.prior import FORM_HOLDS_FROM, TYPICAL_NOISE
 from clfreq.sweeps import Sweep, Workload
+from clfreq.training import forest
 
 CANDIDATE_SHAPES = 3000
 DRAWS = {"app": 8, "micro": 1}  # shapes kept for each workload
 LEAST_ROWS = 3
 INDEPENDENT_ROWS = 10  # the form's errors are smooth, so further rows of one workload say little that is new
 MODES = 5
-POWER_ERROR = 0.015
+TIME_ERROR, POWER_ERROR = 0.003, 0.015
+MEMORY_GAINS = (1.0, 0.95, 1.05, 1.1, 1.15)
 KNEES, RISES = np.arange(0.45, 0.9, 0.04), np.array([0, 0.05, 0.1, 0.16, 0.22, 0.28, 0.35, 0.43, 0.52, 0.62])
 # Means and standard deviations of static, memory, leakage and clock-tree power, then of a kernel's two activities.
 USUAL_SUPPLY, SUPPLY_SD = np.array([0.07, 0.12, 0.06, 0.08]), 0.02
@@ -72,13 +75,26 @@ def _candidates() -> Floats:
     return physics.draw_shapes(CANDIDATE_SHAPES, np.random.RandomState(1))
 
 
-def _shape_chances(time: Floats, used: Floats, forms: Floats, dram_util: Floats) -> Floats:
-    """For each workload, the chance of each candidate shape, given its times and its DRAM utilisation."""
+def _misfit(time: Floats, used: Floats, forms: Floats) -> Floats:
+    """The mean square error of each candidate shape on each workload's times."""
     count = used.sum(axis=1, keepdims=True)
     centred = (time - (time * used).sum(axis=1, keepdims=True) / count) * used
     spread = used @ np.square(forms).T - np.square(used @ forms.T) / count
-    error = (np.square(centred).sum(axis=1, keepdims=True) - 2 * centred @ forms.T + spread) / count
-    score = -0.5 * np.minimum(count, INDEPENDENT_ROWS) * error / (error.min(axis=1, keepdims=True) + 0.003**2)
+    error: Floats = (np.square(centred).sum(axis=1, keepdims=True) - 2 * centred @ forms.T + spread) / count
+    return error
+
+
+def _fit_memory_gain(time: Floats, used: Floats, core: Floats, mem: Floats, weights: Floats) -> float:
+    def loss(gain: float) -> float:
+        least = _misfit(time, used, physics.log_time(_candidates(), core, mem**gain)).min(axis=1)
+        return float(weights @ np.sqrt(least + TIME_ERROR**2))
+
+    return min(MEMORY_GAINS, key=loss) if mem.min() < 0.9 else 1.0
+
+
+def _shape_chances(error: Floats, count: Floats, dram_util: Floats) -> Floats:
+    """For each workload, the chance of each candidate shape, given its times and its DRAM utilisation."""
+    score = -0.5 * np.minimum(count, INDEPENDENT_ROWS) * error / (error.min(axis=1, keepdims=True) + TIME_ERROR**2)
     gap = np.sqrt(np.abs(dram_util))[:, None] - np.sqrt(physics.dram_util(_candidates()))
     score -= (dram_util != UNKNOWN)[:, None] * 0.5 * np.square(gap / 0.1)
     chances: Floats = np.exp(np.maximum(score - score.max(axis=1, keepdims=True), -50))
@@ -109,9 +125,14 @@ def _fit_power(
         step = np.array([1, *-change])
         loss = step @ reduced @ step + change @ change / SUPPLY_SD**2 + ((curve[0] - 0.67) / 0.1) ** 2
         if best is None or loss < best[0]:
-            best = loss, np.concatenate((curve, USUAL_SUPPLY + change)), np.maximum(usual + solved @ step, 0)
+            best = loss, np.concatenate((curve, USUAL_SUPPLY + change)), usual + solved @ step
     assert best is not None
-    return best[1:]
+    _, supply, activities = best
+    # No activity is negative: what one would lack is taken from the other, which keeps the power's level.
+    rail = ((scale * speed) ** 2 @ physics.volts_squared(supply[None], core)[0]) / ((scale * speed) ** 2).sum(axis=1)
+    total = np.maximum(activities[:, 0] * rail + activities[:, 1], 0)
+    on_dram = np.clip(activities[:, 1], 0, total)
+    return supply, np.column_stack(((total - on_dram) / rail, on_dram))
 
 
 def _departures(residual: Floats, present: Mask, weights: Floats) -> tuple[Floats, Floats, Floats, Floats]:
@@ -137,6 +158,14 @@ def _traits(workload: Workload, sweep: Sweep) -> list[float]:
     return traits(evidence)
 
 
+def _boxes(shares: Floats, time: Floats, power: Floats, stock: int, columns: Mask, weights: Floats) -> Floats:
+    """Groups the workloads that have shares by their energy, relative to stock, at a dozen or so of the columns."""
+    if not (has := shares[:, 0] != UNKNOWN).any():
+        return np.zeros((0, 2, len(FEATURES)))
+    energy = np.exp(time + power - (time + power)[:, stock : stock + 1])[:, columns]
+    return forest.grow(shares[has], energy[has, :: max(1, energy.shape[1] // 12)], weights[has])
+
+
 def fit(sweep: Sweep) -> Chip:
     data = _curves(sweep)
     top = data.pairs.max(axis=0)
@@ -151,8 +180,10 @@ def fit(sweep: Sweep) -> Chip:
     for role in (is_app, ~is_app):  # each role weighs one in all, unless it has too few workloads to speak for it
         weights[role] /= max(weights[role].sum(), 8)
 
-    forms = physics.log_time(_candidates(), core, mem)
-    chances = _shape_chances(data.time, used, forms, known[:, TRAITS.index("dram_util")])
+    gain = _fit_memory_gain(data.time, used, core, mem, weights)
+    forms = physics.log_time(_candidates(), core, mem**gain)
+    counters = known[:, TRAITS.index("dram_util")]
+    chances = _shape_chances(_misfit(data.time, used, forms), used.sum(axis=1, keepdims=True), counters)
     rng = np.random.RandomState(2)
     draws = np.array([DRAWS[role] for role, _ in groups])
     picks = [
@@ -167,17 +198,21 @@ def fit(sweep: Sweep) -> Chip:
     power, speed = np.exp(data.power) / watts, np.exp(-time)
     dram_util = chances @ physics.dram_util(_candidates())
     supply, activities = _fit_power(power, used, speed, clocks, dram_util, weights)
-    power_left = np.log(power) - physics.log_power(supply[None], activities, core, mem, speed)
+    formed = physics.log_power(supply[None], activities, core, mem, speed)
+    power_left = np.log(power) - formed
 
     parts = [_departures(left, data.present, weights) for left in (time_left, power_left)]
     bias, modes, loadings, rest = map(np.stack, zip(*parts, strict=True))
     spread = np.sqrt((np.square(rest) * used).sum(axis=2) / used.sum(axis=1)) @ weights / weights.sum()
+    smoothed_time, smoothed_power = np.stack((time, formed)) + bias[:, None] + loadings @ modes
+    stock = int(np.abs(data.pairs - sweep.table.stock).sum(axis=1).argmin())
     rows = np.repeat(np.arange(len(draws)), draws)
     return Chip(
         name=sweep.table.name,
         architecture=sweep.table.architecture,
         top=top,
         watts=watts,
+        memory_gain=gain,
         supply=supply,
         pairs=data.pairs,
         bias=bias,
@@ -190,6 +225,7 @@ def fit(sweep: Sweep) -> Chip:
         activities=activities[rows],
         loadings=loadings[:, rows],
         traits=known[rows],
+        boxes=_boxes(known[:, : len(FEATURES)], smoothed_time, smoothed_power, stock, core >= FORM_HOLDS_FROM, weights),
     )
 
 
@@ -197,4 +233,4 @@ def fit_supply(sweep: Sweep) -> Chip:
     """For sweeps of whole programs with no features: the chip lends its voltage curve to its kin, and no kernels."""
     chip = fit(sweep)
     empty = {name: getattr(chip, name)[:0] for name in ("families", "is_app", "weights", "shapes", "activities")}
-    return replace(chip, loadings=chip.loadings[:, :0], traits=chip.traits[:0], **empty)
+    return replace(chip, loadings=chip.loadings[:, :0], traits=chip.traits[:0], boxes=chip.boxes[:0], **empty)
