@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from clfreq.catalog import read_device
+from clfreq.catalog import plain_name, read_device
 from clfreq.clocks import Clocks, ClockTable
 from clfreq.errors import InputError
 from clfreq.features import FEATURES, shares
@@ -32,7 +32,7 @@ class Measurement:
         return Observation(self.clocks, self.time_ms, self.energy_mj / self.time_ms)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sweep:
     name: str
     table: ClockTable
@@ -72,17 +72,45 @@ def read_workloads(path: Path) -> list[Workload]:
     return list(workloads.values())
 
 
+def _clocks(row: Row, table: ClockTable) -> Clocks:
+    """The memory clock may be left out, for stock's."""
+    mem_mhz = row.positive("mem_mhz") if "mem_mhz" in row.columns else table.stock.mem_mhz
+    clocks = Clocks(round(row.positive("core_mhz")), round(mem_mhz))
+    if clocks.core_mhz not in table.cores.get(clocks.mem_mhz, ()):
+        raise row.error(f"{table.name} has no clock pair {clocks} MHz; the nearest is {table.nearest(*clocks)}")
+    return clocks
+
+
+def _rows(path: Path, table: ClockTable) -> list[Row]:
+    rows = read_table(path, ["workload", "core_mhz", *["mem_mhz"] * (len(table.cores) > 1), "time_ms"])
+    if not {"power_w", "energy_mj"} & rows[0].columns.keys():
+        raise InputError(f"{path}, line {rows[0].header_line}: no column named power_w or energy_mj")
+    return rows
+
+
+def _observation(row: Row, table: ClockTable) -> Observation:
+    clocks = _clocks(row, table)
+    time_ms, power_w, energy_mj = (
+        None if row.optional(column) is None else row.positive(column) for column in ("time_ms", "power_w", "energy_mj")
+    )
+    return Observation(clocks, time_ms, energy_mj / time_ms if energy_mj and time_ms else power_w)
+
+
+def read_observations(path: Path, table: ClockTable) -> dict[str, list[Observation]]:
+    """The rows of each workload, whose time or power may be empty."""
+    observations: dict[str, list[Observation]] = {}
+    for row in _rows(path, table):
+        observations.setdefault(row.text("workload"), []).append(_observation(row, table))
+    return observations
+
+
 def read_measurements(path: Path, table: ClockTable) -> dict[str, list[Measurement]]:
     """The rows of each workload. Energy is time × power where it is not given."""
-    listed = set(table.pairs)
     measurements: dict[str, list[Measurement]] = {}
-    for row in read_table(path, ["workload", "core_mhz", "mem_mhz", "time_ms"]):
-        clocks = Clocks(round(row.positive("core_mhz")), round(row.positive("mem_mhz")))
-        if clocks not in listed:
-            raise row.error(f"{table.name} has no clock pair {clocks} MHz; the nearest is {table.nearest(*clocks)}")
-        time_ms = row.positive("time_ms")
-        energy_mj = row.optional("energy_mj") or time_ms * row.positive("power_w")
-        measurements.setdefault(row.text("workload"), []).append(Measurement(clocks, time_ms, energy_mj))
+    for row in _rows(path, table):
+        seen = _observation(row, table)
+        time_ms, power_w = seen.time_ms or row.positive("time_ms"), seen.power_w or row.positive("power_w")
+        measurements.setdefault(row.text("workload"), []).append(Measurement(seen.clocks, time_ms, time_ms * power_w))
     return measurements
 
 
@@ -116,3 +144,20 @@ def folders_in(paths: Iterable[Path]) -> list[Path]:
         inside = sorted(file.parent for file in path.glob("*/sweep.csv"))
         found += [path] if (path / "sweep.csv").exists() or not inside else inside
     return found
+
+
+def _merged(first: Sweep, second: Sweep) -> Sweep:
+    pairs = tuple(sorted({*first.table.pairs, *second.table.pairs}, key=lambda pair: pair[::-1]))
+    names = {workload.name for workload in first.workloads}
+    workloads = [*first.workloads, *(workload for workload in second.workloads if workload.name not in names)]
+    rows = {w.name: [*first.measurements.get(w.name, ()), *second.measurements.get(w.name, ())] for w in workloads}
+    return Sweep(first.name, replace(first.table, pairs=pairs), workloads, rows)
+
+
+def read_sweeps(paths: Iterable[Path]) -> list[Sweep]:
+    """One sweep for each GPU, however many folders it was measured into."""
+    sweeps: dict[str, Sweep] = {}
+    for sweep in map(read_sweep, dict.fromkeys(folders_in(paths))):
+        gpu = plain_name(sweep.table.name)
+        sweeps[gpu] = _merged(sweeps[gpu], sweep) if gpu in sweeps else sweep
+    return list(sweeps.values())

@@ -6,7 +6,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,14 +15,29 @@ from clfreq.files import MB, decode, read_bytes
 
 MAX_BYTES = 64 * MB
 HEADER_WITHIN_LINES = 30
-UNITS = {  # by the end of a column's name: what a cell may end in, and the factor to the column's own unit
+MAX_COLUMNS = 1000
+UNITS: dict[
+    str, dict[str, float]
+] = {  # by the end of a column's name: what a title or a cell may end in, and the factor to the column's own unit
     "mhz": {"mhz": 1, "ghz": 1e3},
-    "ms": {"ms": 1, "s": 1e3, "us": 1e-3, "µs": 1e-3, "ns": 1e-6},
-    "w": {"w": 1, "mw": 1e-3, "kw": 1e3},
-    "mj": {"mj": 1, "j": 1e3, "kj": 1e6},
+    "ms": {"ms": 1, "msec": 1, "s": 1e3, "sec": 1e3, "seconds": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ns": 1e-6},
+    "w": {"w": 1, "watts": 1, "mw": 1e-3, "kw": 1e3},
+    "mj": {"mj": 1, "j": 1e3, "joules": 1e3, "kj": 1e6, "uj": 1e-3},
+    "bytes": {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
+}
+FRACTION = {"%": 0.01}
+OTHER_TITLES = {  # less the unit; nvidia-smi's among them
+    "workload": r"workload_name|kernel(_name)?",
+    "core_mhz": r"(core|sm|graphics)(_clock)?|clocks_(current_)?(sm|gr|graphics)",
+    "mem_mhz": r"mem(ory)?(_clock)?|clocks_(current_)?mem(ory)?",
+    "time_ms": r"time|duration",
+    "power_w": r"power(_draw(_average|_instant)?)?",
+    "energy_mj": r"energy",
+    "sm_util": r"sm_util|utilization_gpu",
+    "dram_util": r"dram_util|utilization_memory",
 }
 _MISSING = {"", "-", "na", "n/a", "[n/a]", "#n/a", "nan", "null", "none", "[not supported]"}
-_NUMBER = re.compile(r"([-+]?[\d.,]+(?:e[-+]?\d+)?)([a-zµ%]*)")
+_NUMBER = re.compile(r"([-+]?[\d.,]+(?:e[-+]?\d+)?)([a-zµμ%]*)")
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,8 @@ class Row:
     path: Path
     line: int
     cells: dict[str, str]
+    columns: dict[str, float]  # each one's factor from the unit in its title to its own
+    header_line: int
     decimal_comma: bool
 
     def error(self, cause: str) -> InputError:
@@ -46,7 +63,7 @@ class Row:
         if cell.lower() in _MISSING:
             return None
         try:
-            value = _parse_number(cell, UNITS.get(column.rpartition("_")[2], {"%": 0.01}), self.decimal_comma)
+            value = _parse_number(cell, {**_units(column), "": self.columns[column]}, self.decimal_comma)
         except (ValueError, KeyError):
             raise self.error(f"{column} is {cell[:40]!r}, which is not a number") from None
         if value < 0:
@@ -60,6 +77,10 @@ class Row:
         return value
 
 
+def _units(column: str) -> Mapping[str, float]:
+    return UNITS.get(column.rpartition("_")[2], FRACTION)
+
+
 def _parse_number(cell: str, units: dict[str, float], decimal_comma: bool) -> float:
     match = _NUMBER.fullmatch(re.sub(r"[\s'’]", "", cell.lower()).replace("−", "-"))  # noqa: RUF001
     if not match:
@@ -68,24 +89,32 @@ def _parse_number(cell: str, units: dict[str, float], decimal_comma: bool) -> fl
     group, point = ".," if decimal_comma else ",."
     if re.match(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{point}|$)", digits):
         digits = digits.replace(group, "")
-    value = float(digits.replace(",", ".")) * (units[unit] if unit else 1)
+    value = float(digits.replace(",", ".")) * units[unit]
     if not math.isfinite(value):
         raise ValueError(cell)
     return value
 
 
-def _column(title: str) -> str:
-    """``"Core MHz"`` and ``"core [MHz]"`` are both ``core_mhz``."""
-    return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
+def _column(title: str) -> tuple[str, float]:
+    """The name and the factor of a column: ``"Core MHz"`` is ``core_mhz``, and ``"Time [s]"`` 1000 × ``time_ms``."""
+    words = re.findall(r"[^\W_]+|%", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", title).lower())
+    name, stem, unit = "_".join(words), "_".join(words[:-1]), "".join(words[-1:])
+    for column, pattern in OTHER_TITLES.items():
+        if re.fullmatch(pattern, name):
+            return column, 1
+        if unit in _units(column) and (stem == column or re.fullmatch(pattern, stem)):
+            return column, _units(column)[unit]
+    return (stem, _units(stem)[unit]) if stem and unit in _units(stem) else (name, 1)
 
 
 def _find_header(lines: list[str], required: Sequence[str], path: Path) -> tuple[int, str]:
-    """The header's index and separator: the first line that names the most of the required columns."""
-    best, found = (0, ","), set[str]()
+    """The header's index and separator: the widest line of those that name the most of the required columns."""
+    best, found, width = (0, ","), set[str](), 0
     for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
         for separator in ",;\t|":
-            titles = set(map(_column, line.split(separator))).intersection(required)
-            if len(titles) > len(found):
+            titles = {_column(title)[0] for title in line.split(separator)[:MAX_COLUMNS]}.intersection(required)
+            if titles and (len(titles), line.count(separator)) > (len(found), width):
+                width = line.count(separator)
                 best, found = (index, separator), titles
     if missing := [name for name in required if name not in found]:
         raise InputError(f"{path}, line {best[0] + 1}: no column named {', '.join(missing)}")
@@ -100,6 +129,21 @@ def _uses_decimal_comma(cells: Iterator[str]) -> bool:
     return any("," in cell and proof.fullmatch(cell) for cell in cells)
 
 
+def _name_columns(titles: list[str], where: str) -> tuple[list[str], dict[str, float]]:
+    """Of titles that mean the same, such as nvidia-smi's graphics and SM clocks, the plainest or the first counts."""
+    if len(titles) > MAX_COLUMNS:
+        raise InputError(f"{where}: more than {MAX_COLUMNS} columns")
+    lowered = [title.lower() for title in titles]
+    if twice := [title for title in lowered if title and lowered.count(title) > 1]:
+        raise InputError(f"{where}: two columns are named {twice[0]}")
+    columns, factors, meanings = [""] * len(titles), {}, list(map(_column, titles))
+    for index in sorted(range(len(titles)), key=lambda i: meanings[i][0] != lowered[i]):
+        name, factor = meanings[index]
+        if name not in factors:
+            columns[index], factors[name] = name, factor
+    return columns, factors
+
+
 def read_table(path: Path, required: Sequence[str]) -> list[Row]:
     """The rows below the header, by lower-case column name. Titles, blank rows and comments are passed over."""
     lines = io.StringIO(decode(read_bytes(path, MAX_BYTES))).readlines()
@@ -110,15 +154,13 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
         records = [(start + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
-    columns = list(map(_column, titles))
-    if twice := [name for name in columns if name and columns.count(name) > 1]:
-        raise InputError(f"{path}, line {start + 1}: two columns are named {twice[0]}")
+    columns, factors = _name_columns(titles, f"{path}, line {start + 1}")
     comma = _uses_decimal_comma(cell for _, cells in records for cell in cells)
     rows = []
     for line, cells in records:
         if not any(cells) or cells[0].startswith("#") or cells == titles:
             continue
-        row = Row(path, line, dict(zip(columns, cells, strict=False)), comma)
+        row = Row(path, line, dict(zip(columns, cells, strict=False)), factors, start + 1, comma)
         if any(cells[len(columns) :]):
             raise row.error(f"{len(cells)} cells, but the header has {len(columns)}")
         rows.append(row)

@@ -17,6 +17,7 @@ COMMANDS = {
     "report": "show the report of a run",
     "reset": "undo what the journal says was left behind",
     "train": "fit a model to measured sweeps",
+    "evaluate": "score the models on measured sweeps, each application with its family left out",
 }
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from clfreq.features import FEATURES
 from clfreq.model.curve import Floats
-from clfreq.model.evidence import UTILISATIONS, Evidence
+from clfreq.model.evidence import UTILISATIONS, Evidence, Work
 from clfreq.model.physics import ACTIVITY, SHAPE, SUPPLY
 
 TRAITS = (*FEATURES, "fp64_share", *UTILISATIONS)
@@ -19,7 +19,10 @@ UNKNOWN = -1.0
 
 
 def traits(evidence: Evidence) -> list[float]:
-    known = {**(evidence.shares or {}), **(evidence.utilisation or {}), "fp64_share": evidence.fp64_share}
+    work = evidence.work or Work()
+    floating = work.fp32_ops + work.fp64_ops + work.sf_ops
+    fp64_share = work.fp64_ops / floating if floating > 0 else evidence.fp64_share
+    known = {**(evidence.shares or {}), **(evidence.utilisation or {}), "fp64_share": fp64_share}
     return [UNKNOWN if (value := known.get(name)) is None else value for name in TRAITS]
 
 

@@ -48,7 +48,7 @@ class DefaultModel:
     def predict(self, evidence: Evidence, table: ClockTable) -> Curve:
         """The first call for a table object builds its prior, so keep the table."""
         curves, readings = _prior(self, table), posterior.gather(evidence.observations, table)
-        timed, powered = (readings.variances < 1e9).any(axis=1) if readings else (False, False)
+        timed, powered = np.any(readings.present, axis=1).tolist() if readings else (False, False)
         near_stock_ms = _time_near_stock(readings, table) if readings and timed and evidence.work else None
         found = posterior.refine(curves, table, likeness.weigh(curves, evidence, table, near_stock_ms), readings)
         time_ms, power_w = np.exp(found.at_stock).tolist()
@@ -67,7 +67,7 @@ class DefaultModel:
 
 
 def _time_near_stock(readings: posterior.Readings, table: ClockTable) -> float | None:
-    distance = np.abs(np.log(readings.clocks / table.stock)).sum(axis=1) + (readings.variances[0] > 1e9)
+    distance = np.abs(np.log(readings.clocks / table.stock)).sum(axis=1) + ~readings.present[0]
     return math.exp(readings.values[0, distance.argmin()]) if distance.min() < 0.15 else None
 
 

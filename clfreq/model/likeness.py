@@ -74,9 +74,10 @@ def weigh(prior: Prior, evidence: Evidence, table: ClockTable, stock_ms: float |
     weights, ours = prior.weights, traits(evidence)
     ours = [value if 0 <= value < np.inf else UNKNOWN for value in ours]
     if evidence.shares:
-        shares = np.maximum(np.array(ours[: len(FEATURES)], np.float32), 0)
+        shares: Singles = np.maximum(np.array(ours[: len(FEATURES)], np.float32), 0)
+        shares /= max(shares.sum(), 1e-30)
         doubt = SHARES_DOUBT_WITH_WORK if evidence.work else SHARES_DOUBT
-        weights = _by_shares(prior, shares / max(shares.sum(), 1e-30), doubt)
+        weights = _by_shares(prior, shares, doubt)
     for index in range(len(FEATURES), len(TRAITS)):
         if index != _DRAM and ours[index] != UNKNOWN:
             weights = _by_counter(weights, prior.traits[index], ours[index])

@@ -89,9 +89,9 @@ class PaperModel:
 
 
 def sparse_memory(table: ClockTable) -> int | None:
-    """The lowest memory clock, if it has under half of the core clocks of the best covered one."""
+    """The lowest memory clock, if it has under two thirds of the core clocks of the best covered one."""
     lowest = min(table.cores)
-    return lowest if 2 * len(table.cores[lowest]) < max(map(len, table.cores.values())) else None
+    return lowest if 3 * len(table.cores[lowest]) < 2 * max(map(len, table.cores.values())) else None
 
 
 def _front(speedup: Floats, energy: Floats, table: ClockTable) -> Mask | None:

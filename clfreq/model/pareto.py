@@ -8,6 +8,7 @@ from clfreq.policy import Policy
 
 TOP_SPEED_MARGIN = 0.01
 CAUTION = 0.6  # standard deviations of speedup that are kept in hand under a cap
+STEEPEST = 1.15  # measured speed falls with up to this power of a clock
 TIME_EXPONENT = {"edp": 1, "ed2p": 2}
 
 
@@ -27,9 +28,9 @@ def front(curve: Curve) -> Mask:
 
 
 def assured_speedup(curve: Curve) -> Floats:
-    """The speedup that a cap is checked against. Doubt alone cannot make a kernel slower than its slowest clock."""
+    """The speedup that a cap is checked against. Doubt alone makes no kernel much slower than its clocks."""
     cautious = curve.speedup * np.exp(-CAUTION * curve.speedup_sd)
-    assured: Floats = np.maximum(cautious, np.minimum(curve.speedup, least_speedup(curve.table)))
+    assured: Floats = np.maximum(cautious, np.minimum(curve.speedup, least_speedup(curve.table) ** STEEPEST))
     return assured
 
 

@@ -16,7 +16,7 @@ from functools import lru_cache
 import numpy as np
 
 from clfreq.clocks import Clocks, ClockTable
-from clfreq.model.curve import Floats, stock_index
+from clfreq.model.curve import Floats, Mask, stock_index
 from clfreq.model.evidence import Observation
 from clfreq.model.prior import RANK, Prior, Singles
 
@@ -41,6 +41,10 @@ class Readings:
     lower: np.typing.NDArray[np.intp]
     upper: np.typing.NDArray[np.intp]
     fraction: Floats
+
+    @property
+    def present(self) -> Mask:
+        return self.variances < 1e9
 
     def at(self, rows: Floats | Singles) -> Floats:
         """Values along the table's pairs, at the measured clocks."""
@@ -141,7 +145,7 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
         gain = (whiten @ (across - across[..., stock : stock + 1])).astype(np.float32)
 
         gap = readings.values - readings.at(mean)
-        present = readings.variances < 1e9
+        present = readings.present
         offset = gap[0] @ present[0] / max(present[0].sum(), 1)
         gap[0] -= offset
         surprise = whiten @ (gap * present)[..., None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,6 +123,12 @@ def _compress(curves: Singles) -> tuple[Singles, Singles]:
     return basis @ curves.T, basis
 
 
+def _curves(shapes: Any, gains: Any, supplies: Any, activities: Any, clocks: Any) -> Singles:
+    core, mem = clocks.T
+    time = physics.log_time(shapes, core, mem**gains)
+    return np.array((time, physics.log_power(supplies, activities, core, mem, np.exp(-time))), np.float32)
+
+
 def _weights(chip: Chip, is_own: bool) -> Floats:
     return chip.weights * np.where(chip.is_app, 1, MICRO_WEIGHT) * (OWN_WEIGHT if is_own else 1)
 
@@ -143,12 +150,8 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
     shapes[:, 0] += ~is_own * SHAPE_SPREAD * rng.randn(len(shapes))
     supplies = own.supply[None] if own else _borrow_supplies(chips, table, len(shapes), rng)
 
-    core, mem, shapes, supplies, activities = (
-        a.astype(np.float32) for a in (*(pairs / top).T, shapes, supplies, activities)
-    )
-    gain = np.float32(own.memory_gain if own else 1 + GAIN_SPREAD * rng.randn(len(shapes), 1))
-    time = physics.log_time(shapes, core, mem**gain)
-    curves = np.stack((time, physics.log_power(supplies, activities, core, mem, np.exp(-time)))).astype(np.float32)
+    gains = np.array([[own.memory_gain]]) if own else 1 + GAIN_SPREAD * rng.randn(len(shapes), 1)
+    curves = _curves(*(array.astype(np.float32) for array in (shapes, gains, supplies, activities, pairs / top)))
     place = np.log(pairs / top)
     if own:
         modes, bias = _resample(own.modes, own.pairs, pairs), _resample(own.bias, own.pairs, pairs)
@@ -165,7 +168,7 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
         top=top,
         place=place,
         beyond=np.abs(place - np.clip(place, low, high)).sum(axis=1),
-        mean=centre + bias + np.log([[1], [watts]]),
+        mean=centre + bias + np.log([1.0, watts])[:, None],
         basis=np.stack(basis),
         coordinates=np.stack(coordinates),
         modes=modes,

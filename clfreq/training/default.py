@@ -98,7 +98,8 @@ def _shape_chances(error: Floats, count: Floats, dram_util: Floats) -> Floats:
     gap = np.sqrt(np.abs(dram_util))[:, None] - np.sqrt(physics.dram_util(_candidates()))
     score -= (dram_util != UNKNOWN)[:, None] * 0.5 * np.square(gap / 0.1)
     chances: Floats = np.exp(np.maximum(score - score.max(axis=1, keepdims=True), -50))
-    return chances / chances.sum(axis=1, keepdims=True)
+    chances /= chances.sum(axis=1, keepdims=True)
+    return chances
 
 
 def _fit_power(

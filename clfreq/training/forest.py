@@ -4,8 +4,8 @@ import numpy as np
 
 from clfreq.model.curve import Floats
 
-TREES = 200
-LEAST_LEAF = 3
+TREES = 150
+LEAST_LEAF = 2
 
 
 def grow(inputs: Floats, targets: Floats, weights: Floats) -> Floats:

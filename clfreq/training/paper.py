@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from imblearn.over_sampling import SMOTE
-from sklearn.svm import SVR
 
 from clfreq.clocks import Clocks, ClockTable
 from clfreq.errors import InputError
+from clfreq.extras import need
 from clfreq.features import FEATURES
 from clfreq.model.curve import Floats
-from clfreq.model.paper import PaperModel, scale_clocks
+from clfreq.model.paper import PaperModel, scale_clocks, sparse_memory
 from clfreq.sweeps import Sweep
 
 C, EPSILON, GAMMA = 1000, 0.1, 0.1  # section 3.4
@@ -45,16 +45,19 @@ def _oversample(rows: Floats) -> Floats:
     sizes = np.bincount(memory)
     if sizes.min() == sizes.max() or sizes.min() < 2:
         return rows
-    balanced: Floats = SMOTE(k_neighbors=min(5, sizes.min() - 1), random_state=0).fit_resample(rows, memory)[0]
+    smote = need("imblearn.over_sampling").SMOTE(k_neighbors=min(5, sizes.min() - 1), random_state=0)
+    balanced: Floats = smote.fit_resample(rows, memory)[0]
     return balanced
 
 
 def training_set(sweep: Sweep, smote: bool = True) -> TrainingSet:
+    """The micro-benchmarks at the sampled pairs. SMOTE acts only where the lowest memory clock has few core clocks."""
     measured: dict[int, set[int]] = {}
     for name in sweep.measurements:
         for measurement in sweep.measurements[name]:
             measured.setdefault(measurement.clocks.mem_mhz, set()).add(measurement.clocks.core_mhz)
-    wanted = set(sample_pairs(ClockTable.of(sweep.table.name, "", measured, sweep.table.stock)))
+    swept = ClockTable.of(sweep.table.name, "", measured, sweep.table.stock)
+    wanted = {*sample_pairs(swept), swept.stock}
     records = []
     for workload in sweep.workloads:
         at = {m.clocks: m for m in sweep.measurements.get(workload.name, []) if m.clocks in wanted}
@@ -69,18 +72,19 @@ def training_set(sweep: Sweep, smote: bool = True) -> TrainingSet:
     clocks = rows[:, -4:-2]
     low, high = clocks.min(axis=0), clocks.max(axis=0)
     clocks[:] = scale_clocks(clocks, low, high)
-    if smote:
+    if smote and sparse_memory(swept):
         rows = _oversample(rows)
     return TrainingSet(rows[:, :-2], rows[:, -2], rows[:, -1], low, high)
 
 
-def fit_svrs(data: TrainingSet) -> tuple[SVR, SVR]:
-    speedup = SVR(kernel="linear", C=C, epsilon=EPSILON).fit(data.inputs, data.speedup)
-    energy = SVR(kernel="rbf", C=C, epsilon=EPSILON, gamma=GAMMA).fit(data.inputs, data.energy)
+def fit_svrs(data: TrainingSet) -> tuple[Any, Any]:
+    svr = need("sklearn.svm").SVR
+    speedup = svr(kernel="linear", C=C, epsilon=EPSILON).fit(data.inputs, data.speedup)
+    energy = svr(kernel="rbf", C=C, epsilon=EPSILON, gamma=GAMMA).fit(data.inputs, data.energy)
     return speedup, energy
 
 
-def export(gpu: str, data: TrainingSet, speedup: SVR, energy: SVR) -> PaperModel:
+def export(gpu: str, data: TrainingSet, speedup: Any, energy: Any) -> PaperModel:
     return PaperModel(
         gpu=gpu,
         low=data.low,
@@ -97,3 +101,11 @@ def export(gpu: str, data: TrainingSet, speedup: SVR, energy: SVR) -> PaperModel
 def fit(sweep: Sweep, smote: bool = True) -> PaperModel:
     data = training_set(sweep, smote)
     return export(sweep.table.name, data, *fit_svrs(data))
+
+
+def can_fit(sweep: Sweep) -> bool:
+    return any(
+        workload.role == "micro" and workload.evidence.shares and row.clocks == sweep.table.stock
+        for workload in sweep.workloads
+        for row in sweep.measurements.get(workload.name, ())
+    )

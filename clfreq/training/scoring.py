@@ -84,7 +84,7 @@ class Trial:
 
 
 def _mean(values: Iterable[float | np.floating | np.bool_]) -> float | None:
-    listed = list(values)
+    listed = [float(value) for value in values]
     return float(np.mean(listed)) if listed else None
 
 
