@@ -73,6 +73,9 @@ kernel void by_value(global double *a, Options options, int2 size, uchar more) {
     for (int k = 0; k < options.rounds * size.y + more; k++) x = x * x + sqrt(x);
     a[0] = x;
 }
+kernel void native(global float *a) { a[0] = native_sin(a[1]); }
+kernel void precise(global float *a) { a[0] = sin(a[1]); }
+kernel void quotient(global int *a) { a[0] = a[1] / a[2]; }
 kernel void tangled(global int *a, int n) {
     int k = a[0];
     if (k) goto inside;
@@ -140,7 +143,7 @@ def test_bad_arguments_are_named(kernels):
 def test_a_live_launch_is_read_from_its_bytes(kernels):
     scalars = {1: struct.pack("bdi4x", 1, 2.0, 7), 2: struct.pack("2i", 99, 3), 3: b"\xc8"}
     _, fp64_share, work = describe_live(kernels["by_value"], [1], None, scalars, {})
-    assert (work["sf_ops"], work["fp64_ops"], work["fp32_ops"]) == (221, 442, 0)
+    assert (work["sf_ops"], work["fp64_ops"], work["fp32_ops"]) == (221, 221 * (3 + 9), 0)  # a root takes nine more
     assert 0.7 < fp64_share < 0.8
     too_long = describe_live(kernels["counted"], [64], [64], {1: struct.pack("q", 1000)}, {})
     assert too_long == describe(kernels["counted"], [64], {})
@@ -151,6 +154,14 @@ def test_the_local_size_and_the_buffers_sizes_count(kernels):
     assert describe_live(kernels["first_of_group"], [4096], [32], n, {}).work["sf_ops"] == 128_000
     work = describe_live(kernels["gather"], [1024, 1024], None, n, {1: 4096}).work
     assert work["dram_bytes"] == pytest.approx(8 << 20, rel=0.02)
+
+
+def test_work_counts_the_routines_behind_divisions_and_functions(kernels):
+    native, precise, quotient = (describe(kernels[name], [1], {}) for name in ("native", "precise", "quotient"))
+    assert native.shares == precise.shares
+    assert native.work["fp32_ops"] == 1 < 20 < precise.work["fp32_ops"]
+    assert quotient.shares["int_div"] == 0.25
+    assert quotient.work["int_ops"] > 10
 
 
 def test_images_move_a_pixel_for_each_work_item(kernels):

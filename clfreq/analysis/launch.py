@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clfreq.analysis.formulas import DATA, IDS
-from clfreq.analysis.operations import FP64, FP64_SF
-from clfreq.analysis.types import DEFAULT_TRIPS, Kernel
+from clfreq.analysis.operations import FLOATING, FP64, MORE, MORE_FP32, MORE_FP64, MORE_INT, MORE_SF
+from clfreq.analysis.types import DEFAULT_TRIPS, PITCH, Kernel
 from clfreq.errors import InputError
 from clfreq.features import FEATURES, shares
 from clfreq.files import MB
@@ -99,9 +99,9 @@ def _argument(plan: dict[str, Any], launch: _Launch, index: int, offset: int, co
     extent = plan["parameters"][index][3]
     if code in "efd":
         return 1.0
-    if extent is None and len(launch.global_size) == 1:
-        return float(DEFAULT_TRIPS)
-    return float((*launch.global_size, 1, 1)[extent or 0])
+    if extent == PITCH:
+        extent = 0 if len(launch.global_size) > 1 else None
+    return float(DEFAULT_TRIPS if extent is None else (*launch.global_size, 1, 1)[extent])
 
 
 def _run(plan: dict[str, Any], launch: _Launch) -> list[Sampled]:
@@ -156,13 +156,12 @@ def _dram_bytes(stream: dict[str, Any], values: list[Sampled], items: float, buf
 
 def _summary(each: Mapping[str, float], items: float, dram_bytes: float) -> Description:
     """From the operations of the mean work-item."""
-    counts = {name: max(0.0, each.get(name, 0.0)) for name in (*FEATURES, FP64, FP64_SF)}
-    fp64 = max(0.0, counts[FP64] - counts[FP64_SF])
+    counts = {name: max(0.0, each.get(name, 0.0)) for name in (*FEATURES, FP64, *MORE)}
     work = {
-        "fp32_ops": max(0.0, counts["float_add"] + counts["float_mul"] + counts["float_div"] - fp64),
-        "fp64_ops": fp64,
-        "int_ops": sum(counts[name] for name in FEATURES if name.startswith("int_")),
-        "sf_ops": counts["sf"],
+        "fp32_ops": max(0.0, sum(counts[name] for name in sorted(FLOATING)) - counts[FP64]) + counts[MORE_FP32],
+        "fp64_ops": counts[FP64] + counts[MORE_FP64],
+        "int_ops": sum(counts[name] for name in FEATURES if name.startswith("int_")) + counts[MORE_INT],
+        "sf_ops": counts["sf"] + counts[MORE_SF],
         "local_ops": counts["loc_access"],
         "global_ops": counts["gl_access"],
     }
@@ -202,7 +201,7 @@ def _sizes(
     return sizes, tuple(min(int(local), size) for local, size in zip(local_size, sizes, strict=False))
 
 
-def scalar_indices(kernel: Kernel, args: Mapping[str, float]) -> dict[int, float]:
+def _by_index(kernel: Kernel, args: Mapping[str, float]) -> dict[int, float]:
     """Arguments by index. Raises InputError for a name that is not one of the kernel's scalars."""
     parameters = enumerate(kernel.plan["parameters"] if kernel.plan else ())
     indices = {name: index for index, (name, _, kind, _) in parameters if kind == "scalar"}
@@ -214,12 +213,29 @@ def scalar_indices(kernel: Kernel, args: Mapping[str, float]) -> dict[int, float
     return {indices[name]: value for name, value in args.items()}
 
 
-def describe(kernel: Kernel, global_size: Sequence[int] | None, args: Mapping[str, float]) -> Description:
-    """For a launch that a user names. What is not given gets a default."""
+def _named_launch(kernel: Kernel, global_size: Sequence[int] | None, args: Mapping[str, float]) -> _Launch:
     if global_size and (len(global_size) > 3 or min(global_size) < 1):
         raise InputError("a global size is one to three positive numbers")
-    given = scalar_indices(kernel, args) if kernel.plan else {}
-    return _describe(kernel, _Launch(*_sizes(kernel, global_size, None), lambda index, *_: given.get(index), {}))
+    given = _by_index(kernel, args) if kernel.plan else {}
+    return _Launch(*_sizes(kernel, global_size, None), lambda index, *_: given.get(index), {})
+
+
+def describe(kernel: Kernel, global_size: Sequence[int] | None, args: Mapping[str, float]) -> Description:
+    """For a launch that a user names. What is not given gets a default."""
+    return _describe(kernel, _named_launch(kernel, global_size, args))
+
+
+def reach(kernel: Kernel, global_size: Sequence[int], args: Mapping[str, float]) -> dict[int, float]:
+    """About how many bytes into each buffer a launch goes, by argument index, leaving out indices read from data."""
+    ends: dict[int, float] = defaultdict(float)
+    with np.errstate(all="ignore"):
+        values = _run(kernel.plan, _named_launch(kernel, global_size, args)) if kernel.plan else []
+        for stream in kernel.plan["streams"] if kernel.plan else ():
+            for access in stream["accesses"]:
+                if not access["gather"]:
+                    end = np.max(np.where(values[access["weight"]] > 0, values[access["address"]], 0))
+                    ends[stream["buffer"]] = max(ends[stream["buffer"]], float(end) + access["offsets"][1])
+    return ends
 
 
 def describe_live(

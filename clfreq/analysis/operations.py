@@ -9,8 +9,9 @@ from typing import Any
 
 Value = Any  # an llvmlite ValueRef
 
-# Counted beside the features: floating-point operations in double precision, and the special functions among them.
-FP64, FP64_SF = "fp64", "fp64_sf"
+FP64 = "fp64"  # counted beside the features
+# Also beside them, for a launch's work: what the GPU executes on top of the features, by the unit that does it.
+MORE = MORE_INT, MORE_FP32, MORE_FP64, MORE_SF = "more_int", "more_fp32", "more_fp64", "more_sf"
 FLOATING = {"float_add", "float_mul", "float_div", "sf"}
 
 
@@ -49,6 +50,12 @@ BUILT_INS = _table(
         "sf sf": "sincos",
     }
 )
+SMALL_STEPS = re.compile(
+    r"[if]cmp|select|[suf]?(min|max)(num)?|clamp|abs|floor|ceil|rint|[su]itofp|fpto[su]i|convert_(float|int).*"
+)
+# Rough lengths of the routines that stand for one operation, in operations.
+INTEGER_DIVISION, DIVISION_BY_CONSTANT, FLOAT_DIVISION, LONG_FUNCTION = 16, 3, 4, 24
+SHORT_FUNCTIONS = {"sqrt": 3, "rsqrt": 3, "exp2": 3, "exp": 10, "exp10": 10}
 WITH_A_ROOT = {"length", "distance", "normalize", "fast_length", "fast_distance", "fast_normalize"}
 MEMORY_BUILT_INS = re.compile(r"v(load|store)|atom(ic)?_(?!work_item_fence)|async_work_group")
 # The address spaces of global, constant and local memory, and the generic one that can stand for any of them.
@@ -89,7 +96,10 @@ class Classifier:
         if opcode in OPCODES:
             type_name = str(instruction.type)
             logical = re.search(r"\bi1\b", type_name)  # joins comparisons
-            return Counter() if logical else _arithmetic(OPCODES[opcode], type_name)
+            counts = Counter() if logical else _arithmetic(OPCODES[opcode], type_name)
+            if counts["int_div"] and list(instruction.operands)[1].is_constant:
+                return counts + Counter({MORE_INT: counts["int_div"] * DIVISION_BY_CONSTANT})
+            return _lowered(counts, opcode)
         if opcode in ("load", "atomicrmw", "cmpxchg"):
             return self._access([next(instruction.operands)], _lanes(str(instruction.type)))
         if opcode == "store":
@@ -97,8 +107,10 @@ class Classifier:
             return self._access([pointer], _lanes(str(value.type)))
         if opcode == "call":
             *arguments, callee = instruction.operands
-            return self._call(plain_name(callee.name), arguments, str(instruction.type))
-        return Counter()
+            opcode = plain_name(callee.name)
+            if counts := self._call(opcode, arguments, str(instruction.type)):
+                return counts if re.match(r"_Z\d+(native|half)_", callee.name) else _lowered(counts, opcode)
+        return Counter({MORE_INT: _lanes(str(instruction.type))} if SMALL_STEPS.fullmatch(opcode) else {})
 
     def _call(self, name: str, arguments: list[Value], result: str) -> Counter[str]:
         if name in BUILT_INS and arguments:
@@ -145,6 +157,18 @@ class Classifier:
         return None
 
 
+def _lowered(counts: Counter[str], name: str) -> Counter[str]:
+    """No GPU divides in one instruction, and only the native special functions take one."""
+    if counts["int_div"]:
+        counts.update({MORE_INT: counts["int_div"] * INTEGER_DIVISION, MORE_SF: counts["int_div"]})
+    elif counts["float_div"] or counts["sf"]:
+        function = SHORT_FUNCTIONS["sqrt"] if name in WITH_A_ROOT else SHORT_FUNCTIONS.get(name, LONG_FUNCTION)
+        length = counts["float_div"] * FLOAT_DIVISION + counts["sf"] * function
+        counts.update({MORE_FP64: 3 * length} if counts[FP64] else {MORE_FP32: length})
+        counts[MORE_SF] += counts["float_div"]
+    return counts
+
+
 def _arithmetic(features: list[str], type_name: str) -> Counter[str]:
     counts: Counter[str] = Counter()
     lanes = _lanes(type_name)
@@ -152,5 +176,4 @@ def _arithmetic(features: list[str], type_name: str) -> Counter[str]:
         counts[feature] += lanes
         if feature in FLOATING and "double" in type_name:
             counts[FP64] += lanes
-            counts[FP64_SF] += lanes * (feature == "sf")
     return counts

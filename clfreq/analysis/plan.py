@@ -1,6 +1,6 @@
 """A kernel's plan: how often each operation runs and which bytes it touches, as formulas of the launch.
 
-parameters  [name, type, kind, extent]; kind is scalar, bytes or buffer; extent is the dimension that it bounds
+parameters  [name, type, kind, extent]; kind is scalar, bytes, buffer or local; extent: see Values.extents
 steps       see Graph
 counts      [step, operations]: a work-item does these operations as often as the step says
 streams     for each buffer and direction, a few of its accesses; see _Access
@@ -53,6 +53,7 @@ class Planner:
             else:
                 kind = "bytes" if kind[0] == "<" or " byval(" in part else "buffer"
                 value = graph.leaf(kind, index)
+                kind = "local" if "addrspace(3)" in part else kind
             arguments[operand(part)] = value
             parameters.append([names.get(index) or f"arg{index}", declared, kind])
         blocks = read_blocks(text, counts)

@@ -12,6 +12,7 @@ MAX_SOURCE_BYTES = 16 * MB
 MAX_SECONDS = 30
 MAX_MEMORY_BYTES = 2048 * MB
 DEFAULT_TRIPS = 16  # of a loop whose end depends on data
+PITCH = -1  # stands for a dimension where an argument is the length of a row
 SECTOR_BYTES = 32  # the least that DRAM moves
 
 # What an NVIDIA GPU reports; used where no device is at hand.

@@ -8,7 +8,7 @@ import struct
 
 from clfreq.analysis.flow import Block, Instruction, Loop, Types, type_of
 from clfreq.analysis.formulas import DATA, IDS, Formula, Graph, number
-from clfreq.analysis.types import DEFAULT_TRIPS
+from clfreq.analysis.types import DEFAULT_TRIPS, PITCH
 
 MAX_DEPTH = 40  # a value that takes a longer chain of instructions is as good as data
 FORMATS = {"i8": "b", "i16": "h", "i32": "i", "i64": "q", "half": "e", "float": "f", "double": "d"}
@@ -62,7 +62,7 @@ class Values:
     def __init__(self, graph: Graph, types: Types, blocks: list[Block], arguments: dict[str, Formula]) -> None:
         self.graph, self.types = graph, types
         self.definitions = {i.name: i for block in blocks for i in block.instructions if i.name}
-        self.extents: dict[int, int] = {}  # arguments that bound an id, and in which dimension
+        self.extents: dict[int, int] = {}  # arguments that bound an id, and in which dimension, or multiply one
         self.counted: dict[Loop, Block] = {}  # the block whose test decides a loop's trip count
         self._values = dict(arguments)
         self._depth = 0
@@ -148,12 +148,12 @@ class Values:
         negative = value.constant < 0 or any(factor < 0 for _, factor in value.terms)
         return self.graph.apply("rem", value, number(2**bits)) if negative else value
 
-    def _note_extent(self, a: Formula, b: Formula) -> None:
+    def _note_extent(self, a: Formula, b: Formula, multiplied: bool = False) -> None:
         for ids, bound in ((a.leaves, b.leaves), (b.leaves, a.leaves)):
             dimensions = [leaf[1] for leaf in ids if leaf[0] in ("global_id", "group_id")]
             for leaf in bound if dimensions else ():
-                if leaf[0] == "argument":
-                    self.extents.setdefault(leaf[1], min(dimensions))
+                if leaf[0] == "argument" and self.extents.get(leaf[1], PITCH) == PITCH:
+                    self.extents[leaf[1]] = PITCH if multiplied else min(dimensions)
 
     def _arithmetic(self, instruction: Instruction) -> Formula | None:
         action, graph = instruction.action, self.graph
@@ -162,6 +162,7 @@ class Values:
             return a - b if action.endswith("sub") else a + b
         if action in ("mul", "fmul", "mul24", "mad24", "fmuladd"):
             a, b, *addend = (self[name] for name in instruction.operands)
+            self._note_extent(a, b, multiplied=True)
             hashing = any(abs(x.constant) > 2**24 and math.log2(abs(x.constant)) % 1 for x in (a, b))
             return None if hashing else sum(addend, graph.product(a, b))
         if action not in (*_OPERATIONS, "shl", "lshr", "ashr", "clamp"):
