@@ -7,7 +7,7 @@ from clfreq.training.calibration_bench import Bench, devices
 from clfreq.training.cases import analysed, micro_cases
 from clfreq.training.microbenchmarks import LANES, microbenchmarks, program
 
-OVERHEAD = 5  # operations of a kind that finding a work-item's word and joining the results may add
+OVERHEAD = 7  # operations of a kind that finding a work-item's word and joining the results may add
 
 
 def test_there_are_nine_for_each_feature_and_sixteen_mixes():
@@ -25,7 +25,7 @@ def test_the_optimiser_keeps_the_operations(pattern):
     for each in microbenchmarks():
         for feature, found in kernels[each.name].counts.items() if each.pattern == pattern else ():
             wanted = LANES * (2 * each.accesses if feature == "gl_access" else each.operations.get(feature, 0))
-            assert wanted <= found <= wanted + OVERHEAD * feature.startswith("int"), (each.name, feature)
+            assert wanted <= found <= wanted + OVERHEAD * (feature in ("int_add", "int_bw")), (each.name, feature)
 
 
 def test_each_moves_its_input_once():

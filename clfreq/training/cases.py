@@ -20,7 +20,7 @@ from clfreq.errors import InputError
 from clfreq.files import decode, read_bytes
 from clfreq.training import microbenchmarks as micro
 
-MICRO_SIZES = (1 << 24, 1 << 25, 1 << 26)  # words read; with those written, the least is well above any GPU's cache
+MICRO_SIZES = (1 << 25, 1 << 26, 1 << 27)  # words read; with those written, the least is well above any GPU's cache
 LOCAL_ELEMENTS, MAX_BUFFER_BYTES = 1024, 16 << 30
 _DTYPES = {"char": "i1", "short": "i2", "int": "i4", "long": "i8", "half": "f2", "float": "f4", "double": "f8"}
 _DTYPES |= {f"u{name}": f"u{code[1]}" for name, code in _DTYPES.items() if code[0] == "i"}
@@ -54,6 +54,7 @@ class Case:
     kernel: str
     prepare: Callable[[], Launch]  # makes the data, which can be large
     options: str = ""
+    settings: str = ""  # what else decides the launch, where the name does not say
 
     def describe(self, launch: Launch) -> Description:
         kernel = analysed(self.source, self.options).get(self.kernel)
@@ -80,11 +81,12 @@ def _micro_launch(benchmark: micro.Microbenchmark, size: int) -> Launch:
     return Launch([max(1, size // tile) * micro.GROUP], [micro.GROUP], [*arrays, *scalars])
 
 
-def micro_cases(size: int = MICRO_SIZES[0]) -> list[Case]:
+def micro_cases(size: int = MICRO_SIZES[0], quick: bool = False) -> list[Case]:
     program = functools.cache(micro.program)
     return [
         Case(each.name, "micro", program(each.pattern), each.name, functools.partial(_micro_launch, each, size))
         for each in micro.microbenchmarks()
+        if not quick or each.name in micro.QUICK
     ]
 
 
@@ -154,7 +156,8 @@ def _made_up_launch(kernel: Kernel, global_size: Sequence[int], args: Mapping[st
 
 def file_cases(path: Path, options: str, sizes: Sequence[Sequence[int]], args: Mapping[str, float]) -> list[Case]:
     """Each kernel of a file at each global size, on made-up data. ``args`` has the scalars, and buffers' lengths."""
-    source, options = decode(read_bytes(path, MAX_SOURCE_BYTES)), f"{options} {_including(path.parent)}"
+    source, settings = decode(read_bytes(path, MAX_SOURCE_BYTES)), f"{options} {sorted(args.items())}"
+    options = f"{options} {_including(path.parent)}"
     try:
         kernels = analysed(source, options)
     except InputError as error:
@@ -170,7 +173,7 @@ def file_cases(path: Path, options: str, sizes: Sequence[Sequence[int]], args: M
                 raise InputError(f"{kernel.name} needs a value for its argument {name}: give --arg {name}=VALUE")
         for size in sizes:
             name, launch = "x".join(map(str, size)), functools.partial(_made_up_launch, kernel, size, args)
-            cases.append(Case(f"{kernel.name}_{name}", "app", source, kernel.name, launch, options))
+            cases.append(Case(f"{kernel.name}_{name}", "app", source, kernel.name, launch, options, settings))
     if unknown := [name for name in args if name not in names]:
         raise InputError(f"{path} has no argument {unknown[0]!r}; it has {', '.join(names) or 'none'}")
     return cases

@@ -23,7 +23,7 @@ _STATEMENTS = {
     "int_div": ["q = word / q;"],
     "int_mul": ["NEXT(a, b, a * b)"],
     "int_add": ["NEXT(a, b, a + b)"],
-    "int_bw": ["NEXT(a, b, a ^ b)", "NEXT(a, b, rotate(a, b))"],
+    "int_bw": ["a = rotate(a, b);", "a ^= b;"],
     "float_div": ["x = factor / x;"],
     "float_mul": ["x *= factor;"],
     "sf": ["x = native_sin(x);"],
@@ -42,6 +42,8 @@ _MIXES = [
     {"int_add": 64, "int_bw": 64, "loc_access": 16},
     {"loc_access": 16, "gl_access": 16},
 ]
+# A quick calibration has each feature where it begins to limit the speed and where it does, and four mixes.
+QUICK = {f"{name}_{count}" for name in FEATURES for count in (8, 128)} | {"mix_1", "mix_5", "mix_11", "mix_14"}
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,13 @@ class Microbenchmark:
             f"size_t first = get_group_id(0) * {GROUP * self.accesses} + get_local_id(0);",
             "to += first, from += first;",
             "uint2 word = *from, a = word, b = whole, q = whole;",
-            "float2 x = as_float2(word), y = factor;",
+            "float2 x = as_float2(word), y = x.yx;",
             *(f"to[{k * GROUP}] = from[{k * GROUP}];" for k in range(1, self.accesses)),
         ]
         for feature, statements in _STATEMENTS.items():
             lines += islice(cycle(statements), counts.get(feature, 0))
+            if feature == "int_add" and feature in counts:
+                lines.append("a ^= b;")  # or the last two additions become a shift and one
         if "int_div" in counts:
             lines.append("a ^= q;" if len(counts) > 1 else "a = q;")
         if floating:
