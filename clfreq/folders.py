@@ -1,7 +1,10 @@
 """Where clfreq keeps its files."""
 
 import os
+import re
 from pathlib import Path
+
+SYSTEM_STATE_DIR = Path("/run/clfreq")
 
 
 def cache_dir() -> Path:
@@ -11,10 +14,19 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "clfreq").absolute()
 
 
+def simulated_gpus() -> str | None:
+    """The names after ``sim:`` in ``CLFREQ_NVML``."""
+    scheme, _, names = os.environ.get("CLFREQ_NVML", "").strip().lower().partition(":")
+    return names or "?" if scheme == "sim" else None
+
+
 def state_dir() -> Path:
-    """The journal and the keeper's socket. All jobs that set one GPU's clocks must share it."""
+    """The journal and the keeper's socket. Simulated GPUs have a folder, and so a keeper, of their own."""
+    names = simulated_gpus()
+    below = "sim-" + re.sub(r"[^\w,-]", "_", names)[:200] if names else ""
     if given := os.environ.get("CLFREQ_STATE_DIR"):
-        return Path(given).absolute()
-    if os.geteuid() == 0 and os.access("/run", os.W_OK):
-        return Path("/run/clfreq")
-    return Path(f"/tmp/clfreq-{os.geteuid()}")
+        return Path(given, below).absolute()
+    as_root = os.geteuid() == 0 and os.access(SYSTEM_STATE_DIR.parent, os.W_OK)
+    if as_root or os.path.exists(SYSTEM_STATE_DIR / below / "service"):
+        return SYSTEM_STATE_DIR / below
+    return Path(f"/tmp/clfreq-{os.geteuid()}", below)

@@ -1,0 +1,35 @@
+"""One interface to GPUs, with NVML behind it."""
+
+from __future__ import annotations
+
+import os
+
+from clfreq.clocks import ClockTable
+from clfreq.errors import ControlError, InputError
+from clfreq.folders import simulated_gpus, state_dir
+from clfreq.gpu.base import Device, Gpu, GpuError, Sample, match
+
+__all__ = ["Device", "Gpu", "GpuError", "Sample", "local_table", "match", "open_gpus"]
+
+
+def open_gpus() -> list[Gpu]:
+    """The GPUs of the library that ``CLFREQ_NVML`` names. Raises ControlError where there is none to be had."""
+    from clfreq.gpu.nvml import open_library
+
+    if names := simulated_gpus():
+        from clfreq.gpu.simulated import LIBRARY, Simulation
+
+        os.environ["_CLFREQ_SIMULATION"] = str(Simulation(names, state_dir()).path)
+        return [*open_library(str(LIBRARY), state_dir())]
+    return [*open_library(os.environ.get("CLFREQ_NVML", "").strip() or "libnvidia-ml.so.1")]
+
+
+def local_table() -> ClockTable:
+    """The clocks of the GPU in this machine: the one that ``CLFREQ_GPU`` names, else the first."""
+    try:
+        gpus = open_gpus()
+        if not gpus:
+            raise ControlError("NVML lists no GPU")
+        return match(Device("", gpus[0].uuid), gpus, os.environ.get("CLFREQ_GPU"))[0].table
+    except ControlError as error:
+        raise InputError(f"name a GPU with --gpu, since none was found here: {error}") from None

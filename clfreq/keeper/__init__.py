@@ -1,0 +1,1 @@
+"""The only code that changes clocks: leases, the journal, and the restore."""

@@ -1,0 +1,59 @@
+"""Who is on the other end of a socket, and who is on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+_SO_PEERGROUPS = 59
+_HOSTS_PID_NAMESPACE = "pid:[4026531836]"
+
+
+@dataclass(frozen=True)
+class Caller:
+    pid: int
+    uid: int
+    groups: frozenset[int]
+
+    @classmethod
+    def of(cls, connection: socket.socket) -> Caller:
+        """From the kernel, as they were when the caller connected."""
+        pid, uid, gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        groups = {gid}
+        with contextlib.suppress(OSError):
+            groups.update(memoryview(connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)).cast("I"))
+        return cls(pid, uid, frozenset(groups))
+
+
+def proves_access(fd: int, device_file: Path) -> bool:
+    """Whether this descriptor is the GPU's device file, really opened: O_PATH passes the devices cgroup unchecked."""
+    given, wanted = os.fstat(fd), device_file.stat()
+    if fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_PATH | os.O_ACCMODE) != os.O_RDWR:
+        return False
+    if stat.S_ISCHR(wanted.st_mode):  # a container has its own node for the same device
+        return stat.S_ISCHR(given.st_mode) and given.st_rdev == wanted.st_rdev
+    return os.path.samestat(given, wanted)
+
+
+def first_stranger(computing: list[int], governed: set[tuple[int, int]]) -> int | None:
+    """The first PID whose process is not among ``governed``: pairs of a user and the PID that the process sees.
+
+    NVML gives the host's PIDs. Inside a container they mean nothing, so there nobody is a stranger.
+    """
+    for pid in computing:
+        try:
+            if os.readlink("/proc/self/ns/pid") != _HOSTS_PID_NAMESPACE:
+                return None
+            lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+        except OSError:
+            continue
+        status = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+        if (int(status["Uid"][1]), int(status.get("NSpid", [pid])[-1])) not in governed:
+            return pid
+    return None

@@ -1,0 +1,85 @@
+"""The keeper's folder: its lock, its socket and its journal."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+from pathlib import Path
+
+from clfreq.errors import ControlError
+from clfreq.folders import state_dir
+
+SOCKET = "keeper.sock"
+SERVICE_MARK = "service"  # tells other users' jobs to come here
+
+
+def _is_guarded(status: os.stat_result) -> bool:
+    """Whether only its owner can put things into the folder."""
+    return not status.st_mode & 0o002 and (not status.st_mode & 0o020 or status.st_gid == status.st_uid)
+
+
+class Home:
+    """Reached through an open descriptor, so that the folder cannot be swapped and its path can be of any length."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.path = Path(f"/proc/self/fd/{fd}")
+        self.name = os.readlink(self.path)
+        self.owner = os.fstat(fd).st_uid
+
+    @classmethod
+    def open(cls, service: bool = False) -> Home:
+        """In a folder that others can write to, jobs get a subfolder of their own and the service refuses."""
+        folder = state_dir()
+        try:
+            folder.parent.mkdir(0o755, parents=True, exist_ok=True)
+            folder.mkdir(0o755, exist_ok=True)
+            if not service and not _is_guarded(folder.stat()):
+                folder /= f"user-{os.geteuid()}"
+                folder.mkdir(0o755, exist_ok=True)
+            home = cls(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        except OSError as error:
+            raise ControlError(f"cannot use the state folder {folder}: {error.strerror}") from None
+        chosen = "CLFREQ_STATE_DIR" in os.environ and folder == state_dir()
+        owned = home.owner == os.geteuid() or (not service and (home.owner == 0 or chosen))
+        if not owned or not _is_guarded(os.fstat(home.fd)):
+            home.close()
+            raise ControlError(f"another user can write to the state folder {folder}")
+        return home
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def try_lock(self) -> int | None:
+        """A descriptor that makes its holder the keeper, or None while a keeper lives."""
+        if self.owner != os.geteuid():
+            raise ControlError(f"the state folder {self.name} belongs to another user, and no service runs there")
+        try:
+            lock = os.open(self.path / "keeper.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        except OSError as error:
+            raise ControlError(f"cannot use the state folder {self.name}: {error.strerror}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            return None
+        return lock
+
+    def listen(self, mode: int) -> socket.socket:
+        """For the holder of the lock."""
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            self.remove(SOCKET)
+            listener.bind(str(self.path / SOCKET))
+            os.chmod(self.path / SOCKET, mode)
+            listener.listen(1024)
+        except OSError as error:
+            listener.close()
+            raise ControlError(f"cannot listen in {self.name}: {error.strerror}") from None
+        return listener
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path / name)

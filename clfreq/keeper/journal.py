@@ -1,0 +1,74 @@
+"""What must be undone, one file for each GPU, written before anything is set."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+
+from clfreq.errors import ControlError, InputError
+from clfreq.files import MB, check_format, read_json, write_atomically
+from clfreq.keeper.home import Home
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Undo:
+    core_lock: bool = False
+    memory_lock: bool = False
+    site_lock: tuple[int, int] | None = None  # the core lock to go back to, in place of none
+    application_clocks: tuple[int, int] | None = None  # core and memory, as found
+    auto_boost: bool | None = None  # as found
+
+
+@cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _pair(value: list[int] | None) -> tuple[int, int] | None:
+    return None if value is None else (int(value[0]), int(value[1]))
+
+
+class Journal:
+    """Needs no fsync: a crash of the machine resets the GPUs too."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    @staticmethod
+    def _name(uuid: str) -> str:
+        return "journal-" + re.sub(r"[^\w-]", "_", uuid) + ".json"
+
+    def uuids(self) -> list[str]:
+        return sorted(path.stem.removeprefix("journal-") for path in self._home.path.glob("journal-*.json"))
+
+    def write(self, uuid: str, undo: Undo) -> None:
+        entry = {"format": FORMAT, "boot_id": _boot_id(), "uuid": uuid, **asdict(undo)}
+        try:
+            if undo == Undo():
+                self._home.remove(self._name(uuid))
+            else:
+                write_atomically(self._home.path / self._name(uuid), json.dumps(entry).encode())
+        except OSError as error:
+            raise ControlError(f"cannot write the journal in {self._home.name}: {error.strerror}") from None
+
+    def read(self, uuid: str) -> Undo:
+        """An entry from another boot is void. A damaged one still shows that locks may have been set."""
+        path = self._home.path / self._name(uuid)
+        if not path.exists():
+            return Undo()
+        try:
+            entry = read_json(path, MB)
+            if isinstance(entry["format"], int) and entry["format"] > FORMAT:
+                raise ControlError(f"a newer clfreq wrote the journal in {self._home.name}: run its `clfreq reset`")
+            check_format(entry["format"], FORMAT, path)
+            if entry["boot_id"] != _boot_id():
+                return Undo()
+            locks = bool(entry["core_lock"]), bool(entry["memory_lock"])
+            return Undo(*locks, _pair(entry["site_lock"]), _pair(entry["application_clocks"]), entry["auto_boost"])
+        except (InputError, LookupError, TypeError, ValueError):
+            return Undo(core_lock=True, memory_lock=True)

@@ -1,0 +1,96 @@
+"""A site's rules: who may set which GPU's clocks, how far and how often."""
+
+from __future__ import annotations
+
+import configparser
+import grp
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clfreq.errors import InputError
+from clfreq.files import MB, decode, read_bytes
+
+DEFAULT_PATH = Path("/etc/clfreq.conf")
+
+
+@dataclass(frozen=True)
+class Site:
+    group: int | None = None  # None allows every user
+    gpus: frozenset[str] | None = None  # UUIDs in lower case; None allows all
+    min_core_mhz: int = 0
+    max_core_mhz: int = 100_000
+    min_mem_mhz: int = 0
+    requests_per_second: int = 500  # for each connection
+    site_lock: tuple[int, int] | None = None
+
+
+def _number(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,6}) ?(mhz)?", text.strip().lower())):
+        raise ValueError("is not a whole number")
+    return int(match[1])
+
+
+def _lock(text: str) -> tuple[int, int]:
+    clocks = [_number(part) for part in re.split("[,;]", text)]
+    if len(clocks) > 2 or not 0 < clocks[0] <= clocks[-1]:
+        raise ValueError("is neither a clock, like 1200, nor a range, like 900,1200")
+    return clocks[0], clocks[-1]
+
+
+def _group(text: str) -> int:
+    try:
+        return int(text) if text.isdigit() else grp.getgrnam(text).gr_gid
+    except KeyError:
+        raise ValueError("is not a group on this machine") from None
+
+
+def _gpus(text: str) -> frozenset[str] | None:
+    uuids = frozenset(re.findall(r"[^\s,;]+", text.lower()))
+    if uuids != {"all"} and not all(uuid.startswith("gpu-") for uuid in uuids):
+        raise ValueError("is neither `all` nor a list of UUIDs, which start with GPU-")
+    return None if uuids == {"all"} else uuids
+
+
+_PARSERS = {"group": _group, "gpus": _gpus, "site_lock": _lock} | dict.fromkeys(
+    ("min_core_mhz", "max_core_mhz", "min_mem_mhz", "requests_per_second"), _number
+)
+
+
+def _parse(settings: dict[str, str], where: object) -> Site:
+    values: dict[str, Any] = {}
+    for key, text in settings.items():
+        if key not in _PARSERS:
+            raise InputError(f"{where}: unknown setting {key!r}; the settings are {', '.join(_PARSERS)}")
+        try:
+            values[key] = _PARSERS[key](text.strip("\"'"))
+        except ValueError as error:
+            raise InputError(f"{where}: {key} = {text!r} {error}") from None
+    site = Site(**values)
+    if site.min_core_mhz > site.max_core_mhz or not site.requests_per_second:
+        raise InputError(f"{where}: these settings allow no request at all")
+    return site
+
+
+def _environment() -> dict[str, str]:
+    return {"site_lock": lock} if (lock := os.environ.get("CLFREQ_SITE_LOCK", "").strip()) else {}
+
+
+def from_environment() -> Site:
+    """For a keeper that a job started, which serves its own user alone."""
+    return _parse({"requests_per_second": "100000", **_environment()}, "CLFREQ_SITE_LOCK")
+
+
+def read_site(path: Path) -> Site:
+    """Lines of ``key = value``; ``#`` starts a comment, and section headers are passed over."""
+    lines = [line.strip() for line in decode(read_bytes(path, MB)).splitlines()]
+    parser = configparser.ConfigParser(inline_comment_prefixes=("#",), interpolation=None)
+    try:
+        parser.read_string("[site]\n" + "\n".join("" if line.startswith("[") else line for line in lines))
+    except configparser.DuplicateOptionError as error:
+        raise InputError(f"{path}: {error.option} is set twice") from None
+    except configparser.ParsingError as error:
+        raise InputError(f"{path}, line {error.errors[0][0] - 1}: expected `key = value`") from None
+    return _parse({**_environment(), **parser["site"]}, path)
