@@ -16,8 +16,10 @@ COMMANDS = {
     "predict": "show a kernel's features, its Pareto set and each policy's choice; needs no GPU",
     "report": "show the report of a run",
     "reset": "undo what the journal says was left behind",
+    "calibrate": "measure kernels over the GPU's clocks, for clfreq train",
     "train": "fit a model to measured sweeps",
     "evaluate": "score the models on measured sweeps, each application with its family left out",
+    "activity": "predict cache misses or other events from counts over time",
 }
 
 
