@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from clfreq.errors import InputError
+from clfreq.gpu import Device
 from clfreq.training.cases import Case, Launch, Local
 
 try:
@@ -30,6 +31,13 @@ def devices() -> list[Any]:
             with contextlib.suppress(cl.Error):
                 found += platform.get_devices()
     return found
+
+
+def identify(device: Any) -> Device:
+    pci = None
+    with contextlib.suppress(cl.Error, AttributeError):
+        pci = f"{device.pci_domain_id_nv:04x}:{device.pci_bus_id_nv:02x}:{device.pci_slot_id_nv >> 3:02x}"
+    return Device(device.name, None, pci, device.platform.get_devices().index(device))
 
 
 class Repeater:
@@ -102,7 +110,8 @@ class Bench:
                 kernel.set_arg(index, self.buffer(value) if isinstance(value, np.ndarray) else value)
             if not sizes[1]:
                 required = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
-                local = tuple(kernel.get_work_group_info(required, self.queue.device)[: len(sizes[0])])
+                listed: Any = kernel.get_work_group_info(required, self.queue.device)
+                local = tuple(listed[: len(sizes[0])])
                 sizes = sizes[0], local if all(local) else None
             try:
                 yield Repeater(lambda: cl.enqueue_nd_range_kernel(self.queue, kernel, *sizes), self.queue.flush)
