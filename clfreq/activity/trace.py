@@ -139,16 +139,19 @@ def _text(path: Path) -> str:
     return text
 
 
+def _has_number(cells: list[str]) -> bool:
+    return any(_NUMERIC.fullmatch(cell[:40]) for cell in cells)
+
+
 def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
-    """The line with the most titles, by preference one that stands right above numbers; and its separator."""
-    filled = [index for index, line in enumerate(lines[: 2 * HEADER_WITHIN_LINES]) if line.strip(' \t,;|"')]
+    """The line with the most titles, by preference one with numbers just below it; and its separator."""
     best, found = (False, 0), None
-    for index, below in zip(filled, [*filled[1:], None], strict=False):
-        for separator in ",;\t|" if index < HEADER_WITHIN_LINES else "":
-            cells = [cell for cell in _cells(lines[index], separator) if cell]
-            titles = sum(not _NUMERIC.fullmatch(cell[:40]) for cell in cells)
-            under = [] if below is None else _cells(lines[below], separator)
-            fits = len(under) >= len(cells) and any(_NUMERIC.fullmatch(cell[:40]) for cell in under)
+    for separator in ",;\t|":
+        top = [(index, _cells(line, separator)) for index, line in enumerate(lines[:HEADER_WITHIN_LINES])]
+        filled = [(index, cells) for index, cells in top if any(cells)]
+        for place, (index, cells) in enumerate(filled):
+            titles = len({column_name(cell[:200]) for cell in cells if not _has_number([cell])} - {""})
+            fits = any(len(under) >= titles and _has_number(under) for _, under in filled[place + 1 : place + 3])
             if titles >= 2 and (fits, titles) > best:
                 best, found = (fits, titles), (index, separator)
     if found is None:
@@ -168,8 +171,10 @@ def read_trace(path: Path) -> Trace:
     kept = [
         index
         for index in range(start + 1, len(lines))
-        if lines[index].lstrip(blank)[:1] not in ("", "#") and lines[index] != header
+        if lines[index].lstrip(blank)[:1] not in ("", "#", "`") and lines[index] != header
     ]
+    if kept and not _has_number(_cells(lines[kept[0]], separator)) and not re.search("(?i)true|false", lines[kept[0]]):
+        del kept[0]  # a row of units
     if not kept:
         raise InputError(f"{path} has no rows below its header")
     return Trace(path, columns, separator, [lines[index] for index in kept], np.array(kept) + 1)

@@ -24,7 +24,16 @@ from clfreq.activity.estimators import DCRBM, EPOCHS, MAX_HIDDEN, MAX_WINDOW_VAL
 from clfreq.activity.evaluation import Evaluation, Result, Run, model_name, one_class
 from clfreq.activity.machine import UNITS
 from clfreq.activity.predictor import load_predictor, train_predictor
-from clfreq.activity.task import MAX_WINDOW, PAST_MISS_INPUTS, WINDOW, launches, make_tasks, read_counts, read_events
+from clfreq.activity.task import (
+    MAX_WINDOW,
+    PAST_MISS_INPUTS,
+    WINDOW,
+    Task,
+    launches,
+    make_tasks,
+    read_counts,
+    read_events,
+)
 from clfreq.activity.trace import read_trace
 from clfreq.errors import InputError, say
 from clfreq.extras import MissingExtra, need
@@ -154,10 +163,15 @@ def _train(args: argparse.Namespace) -> None:
     row = {"model": model_name(model), "target": task.target, "epochs": epochs, "threshold": fitted.threshold}
     row |= {"validation_mcc": curve[epochs - 1]["mcc"] if curve else None, "path": str(args.output)}
     if args.json:
-        print(json.dumps({"format": FORMAT, **row}))
+        print(json.dumps({"format": FORMAT, "inputs": task.columns, **row}))
     else:
         titles = ("model", "target", ">epochs", ">threshold", ">validation MCC", "written to")
-        print(terminal.table(titles, [list(map(_cell, row.values()))]))
+        print(terminal.table(titles, [list(map(_cell, row.values()))]), _inputs(task), sep="\n\n")
+
+
+def _inputs(task: Task) -> str:
+    more = len(task.columns) - 6
+    return f"Inputs: {', '.join(task.columns[:6])}" + f" and {more} more" * (more > 0)
 
 
 def _cell(value: object) -> object:
@@ -186,9 +200,9 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise InputError(f"{len(tasks)} targets are more than the limit of {MAX_TARGETS}: choose with --target")
     spans = launches(trace) if args.split == "kernel" else [(0, len(trace))]
     evaluation = Evaluation(_models(args, len(tasks[0].columns)), spans, True, bool(args.plot))
-    _, train, test = evaluation.parts(tasks[0])
     counts = read_counts(trace, tasks[0].columns, args.units)
     events = {task.target: read_events(trace, task) for task in tasks}
+    _, train, test = evaluation.parts(tasks[0])
     try:
         need("sklearn.svm")
     except MissingExtra as error:
@@ -204,9 +218,11 @@ def _evaluate(args: argparse.Namespace) -> None:
             results += rows
             drawn += [run for run in runs if run.predictor.model.history == max(args.history)]
     if args.json:
-        print(json.dumps({"format": FORMAT, "train_rows": len(train), "test_rows": len(test), "results": results}))
+        sizes = {"train_rows": len(train), "test_rows": len(test)}
+        print(json.dumps({"format": FORMAT, "inputs": tasks[0].columns, **sizes, "results": results}))
     else:
-        print(f"Trained on {len(train):,} rows, scored on {len(test):,} later ones\n\n{_text(results)}")
+        print(f"Trained on {len(train):,} rows, scored on {len(test):,} later ones. {_inputs(tasks[0])}\n")
+        print(_text(results))
     if drawn:
         plot.save(drawn, args.plot)
     elif args.plot:
