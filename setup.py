@@ -17,6 +17,7 @@ from setuptools.command.build_py import build_py
 WARNINGS = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("CLFREQ_WERROR") else [])]
 BINDING = Path("build", "fast_binding.c")
 FAST_PATH = "clfreq.gpu._fast"
+SHIM = "clfreq.taps.libclfreq-shim"
 PROXY = "clfreq.taps.libclfreq-proxy"
 
 
@@ -33,7 +34,7 @@ def compiler_works() -> bool:
 def library(name: str, sources: list[str], *link: str) -> Extension:
     """A plain shared library, which needs no Python."""
     headers = glob(f"{Path(sources[0]).parent}/*.h")
-    flags = [*WARNINGS, "-std=gnu11", "-D_GNU_SOURCE", "-O2"]
+    flags = [*WARNINGS, "-std=gnu11", "-D_GNU_SOURCE", "-O2", *(["-fvisibility=hidden"] if name == SHIM else [])]
     return Extension(name, sources, depends=headers, extra_compile_args=flags, extra_link_args=list(link))
 
 
@@ -56,8 +57,7 @@ class BuildExt(build_ext):
             alias = Path(self.build_temp, "libclfreq-loader.so")
             objects = self.compiler.compile(["shim/proxy/empty.c"], output_dir=self.build_temp)
             self.compiler.link_shared_object(objects, str(alias), extra_postargs=[f"-Wl,-soname,{alias.name}"])
-            shim = self.get_ext_fullpath("clfreq.taps.libclfreq-shim")
-            extension.extra_link_args += ["-Wl,--no-as-needed", shim, str(alias)]
+            extension.extra_link_args += ["-Wl,--no-as-needed", self.get_ext_fullpath(SHIM), str(alias)]
         super().build_extension(extension)
 
 
@@ -89,5 +89,7 @@ setup(
             optional=not os.environ.get("CLFREQ_WERROR"),  # without Python's headers, pynvml does its work
         ),
         library("clfreq.gpu.libclfreq-simulated-nvml", ["c_src/simulated_nvml.c"], "-pthread"),
+        library(SHIM, sorted(glob("shim/*.c")), "-pthread", "-ldl", "-Wl,-z,nodelete,-soname,libclfreq-shim.so"),
+        library(PROXY, ["shim/proxy/empty.c"], "-Wl,--version-script=shim/proxy/versions.map,-rpath,$ORIGIN"),
     ],
 )

@@ -1,0 +1,150 @@
+/* The three ways in: as preloaded symbols, as an OpenCL layer, and through pyopencl's imports. A call that comes by
+ * several of them is seen at the first. */
+#include <dlfcn.h>
+#include <link.h>
+
+#include "shim.h"
+
+#define EXPORT __attribute__((visibility("default")))
+enum { MAX_LAYERS = 2, MAX_DISPATCH = 512, CLFREQ_CONTROL = 0x7C1F };
+
+pthread_key_t inside;
+static opencl loader, below_layer[MAX_LAYERS];
+static pthread_once_t loader_found = PTHREAD_ONCE_INIT;
+
+__attribute__((constructor)) static void create_key(void) { pthread_key_create(&inside, NULL); }
+
+#define FAILURE_int CL_INVALID_OPERATION
+#define FAILURE_handle NULL
+#define ROUTE(next, result, name, arguments) \
+    if (!(next).name) return FAILURE_##result; \
+    if (pthread_getspecific(inside) || !session_is_on()) return (next).name arguments; \
+    pthread_setspecific(inside, &inside); \
+    result answer = on_##name PREPEND(&(next), arguments); \
+    pthread_setspecific(inside, NULL); \
+    return answer;
+
+/* Preloaded symbols. */
+
+static bool is_ours(void *function) {
+    Dl_info theirs, ours;
+    return dladdr(function, &theirs) && dladdr((void *)is_ours, &ours) && theirs.dli_fbase == ours.dli_fbase;
+}
+
+static int note_loader(struct dl_phdr_info *object, size_t size, void *names) {
+    const char *file = strrchr(object->dlpi_name, '/');
+    (void)size;
+    if (file && (!strncmp(file, "/libOpenCL", 10) || !strcmp(file, "/libclfreq-loader.so")))
+        text_add(names, object->dlpi_name, strlen(object->dlpi_name) + 1);
+    return 0;
+}
+
+/* A loader that came with a Python wheel, or by dlopen, is out of RTLD_NEXT's sight. */
+static void find_loader(void) {
+    void *library = RTLD_NEXT;
+    text names = {0};
+    dl_iterate_phdr(note_loader, &names);
+    text_add(&names, "libOpenCL.so.1", sizeof "libOpenCL.so.1");
+    for (size_t at = 0; !names.broken && at < names.length; at += strlen(names.bytes + at) + 1) {
+        void *probe = library ? dlsym(library, "clSetKernelArg") : NULL;
+        if (probe && !is_ours(probe)) break;
+        library = dlopen(names.bytes + at, RTLD_LAZY);
+    }
+    free(names.bytes);
+#define FROM_LIBRARY(place, result, name, parameters, arguments) \
+    if (library && is_ours(loader.name = dlsym(library, #name))) loader.name = NULL;
+    HOOKED(FROM_LIBRARY)
+    CALLED(FROM_LIBRARY)
+    dlerror(); /* the application must not find our failed look-ups there */
+}
+
+#define AS_EXPORT(place, result, name, parameters, arguments) \
+    static result through_loader_##name parameters { \
+        pthread_once(&loader_found, find_loader); \
+        ROUTE(loader, result, name, arguments) \
+    } \
+    EXPORT result name parameters __attribute__((alias("through_loader_" #name)));
+HOOKED(AS_EXPORT)
+
+/* The layer. A process can hold two loaders, such as a wheel's and the system's, and each initialises it. */
+
+#define AS_LAYERS(place, result, name, parameters, arguments) \
+    static result layer0_##name parameters { ROUTE(below_layer[0], result, name, arguments) } \
+    static result layer1_##name parameters { ROUTE(below_layer[1], result, name, arguments) }
+HOOKED(AS_LAYERS)
+
+EXPORT int clInitLayer(unsigned count, void *const *target, unsigned *count_out, void *const **dispatch_out) {
+    static void *dispatch[MAX_LAYERS + 1][MAX_DISPATCH];
+    static void *const *targets[MAX_LAYERS];
+    if (!target || !count_out || !dispatch_out) return CL_INVALID_VALUE;
+    unsigned layer = 0;
+    while (layer < MAX_LAYERS && targets[layer] && targets[layer] != target) layer++;
+    if (count > MAX_DISPATCH) count = MAX_DISPATCH;
+    memcpy(dispatch[layer], target, count * sizeof *target);
+    *count_out = count;
+    *dispatch_out = dispatch[layer];
+    if (layer == MAX_LAYERS || count <= 105) return CL_SUCCESS; /* it passes everything on */
+    targets[layer] = target;
+#define FROM_TARGET(place, result, name, parameters, arguments) \
+    below_layer[layer].name = place < count ? target[place] : NULL;
+#define INTO_DISPATCH(place, result, name, parameters, arguments) \
+    dispatch[layer][place] = layer ? layer1_##name : layer0_##name;
+    HOOKED(FROM_TARGET)
+    CALLED(FROM_TARGET)
+    HOOKED(INTO_DISPATCH)
+    return CL_SUCCESS;
+}
+
+EXPORT int clInitLayerWithProperties(unsigned count, void *const *target, unsigned *count_out,
+                                     void *const **dispatch_out, const void *properties) {
+    (void)properties;
+    return clInitLayer(count, target, count_out, dispatch_out);
+}
+
+/* The drivers are about to be unloaded, so the watcher must stop calling them. */
+EXPORT int clDeinitLayer(void) { return session_end(), CL_SUCCESS; }
+
+/* pyopencl's imports. */
+
+static void *hook_for(const char *wanted) {
+#define HOOK_BY_NAME(place, result, name, parameters, arguments) \
+    if (!strcmp(wanted, #name)) return through_loader_##name;
+    HOOKED(HOOK_BY_NAME)
+    return NULL;
+}
+
+static void *original_for(const char *wanted) {
+#define ORIGINAL_BY_NAME(place, result, name, parameters, arguments) \
+    if (!strcmp(wanted, #name)) return loader.name;
+    HOOKED(ORIGINAL_BY_NAME)
+    return NULL;
+}
+
+static int attach(const char *library, bool hooked) {
+    pthread_once(&loader_found, find_loader);
+    return loader.clSetKernelArg ? redirect_imports(library, hooked ? hook_for : original_for) : 0;
+}
+
+static void adopt(handle program, const char *source, size_t length, const char *options) {
+    if (!loader.clGetProgramInfo || !session_is_on()) return;
+    pthread_setspecific(inside, &inside);
+    adopt_source(&loader, program, source, length, options);
+    pthread_setspecific(inside, NULL);
+}
+
+/* clfreq/taps/shim.py asks for CLFREQ_CONTROL, since the library exports none but OpenCL's names. */
+EXPORT int clGetLayerInfo(unsigned what, size_t size, void *value, size_t *needed) {
+    static const unsigned version = 100;
+    static void *const control[] = {session_configure, session_pause, session_ask, session_end, attach, adopt};
+    const void *answer = what == CL_LAYER_API_VERSION ? (const void *)&version
+                         : what == CL_LAYER_NAME      ? (const void *)"clfreq"
+                         : what == CLFREQ_CONTROL     ? (const void *)control
+                                                      : NULL;
+    size_t length = what == CL_LAYER_API_VERSION ? sizeof version
+                    : what == CL_LAYER_NAME      ? sizeof "clfreq"
+                                                 : sizeof control;
+    if (!answer || (value && size < length)) return CL_INVALID_VALUE;
+    if (value) memcpy(value, answer, length);
+    if (needed) *needed = length;
+    return CL_SUCCESS;
+}
