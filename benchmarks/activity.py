@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -41,19 +42,21 @@ def evaluate(trace: Path, *options: str) -> tuple[list[dict[str, Any]], float, f
 
 
 def scores(folder: Path, options: list[str]) -> None:
-    table: dict[tuple[str, str], dict[str, float]] = {}
+    results = []
     for trace in sorted(folder.glob("*.csv*")):
         name = trace.name.partition(".")[0]
-        split = "kernel" if name == "backprop" else "time"
-        for row in evaluate(trace, "--split", split, "--history", "10", *options)[0]:
-            if not row["not_scorable"]:
-                model = (row["objective"] or row["model"]) + " +past" * (row["past_misses"] and bool(row["history"]))
-                table.setdefault((name, row["target"]), {})[model] = row["mcc"]
-    models = list(dict.fromkeys(itertools.chain(*table.values())))
-    if data := [row for (name, target), row in table.items() if name in IN_MEAN and target.startswith("miss_dc")]:
-        table[f"mean of {len(data)}", "miss_dc_*"] = {key: float(np.mean([row[key] for row in data])) for key in models}
-    rows = ([*key, *(f"{row.get(model, np.nan):.2f}" for model in models)] for key, row in table.items())
-    print(terminal.table(("trace", "target", *(f">{model}" for model in models)), rows))
+        rows = evaluate(trace, "--split", "kernel" if name == "backprop" else "time", "--history", "10", *options)[0]
+        results += [{**row, "trace": name} for row in rows if not row["not_scorable"]]
+    for past, heading in ((False, "From the counts alone"), (True, "With the target's past")):
+        table: dict[tuple[str, str], dict[str, float]] = {}
+        for row in results:
+            if row["past_misses"] == past:
+                table.setdefault((row["trace"], row["target"]), {})[row["objective"] or row["model"]] = row["mcc"]
+        models = list(dict.fromkeys(itertools.chain(*table.values())))
+        if data := [row for (name, target), row in table.items() if name in IN_MEAN and target.startswith("miss_dc")]:
+            table[f"mean of {len(data)}", "miss_dc_*"] = {key: fmean(row[key] for row in data) for key in models}
+        cells = ([*key, *(f"{row.get(model, np.nan):.2f}" for model in models)] for key, row in table.items())
+        print(heading, terminal.table(("trace", "target", *(f">{model}" for model in models)), cells), sep="\n")
 
 
 def microseconds(work: Callable[[], object], repeats: int) -> float:

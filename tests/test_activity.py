@@ -50,7 +50,7 @@ def test_evaluate_prints_the_papers_table(cli):
     pytest.importorskip("sklearn")
     report = cli("evaluate", TRACE, "--window", 4, "--epochs", 6, "--json")
     assert (report["format"], report["train_rows"], report["test_rows"]) == (1, 280, 400 - 280 - 4 - 4)
-    assert report["inputs"] == ["op_add", "op_mul", "op_ld_global"]
+    assert report["inputs"] == ["op_add", "op_ld_global", "op_mul"]
     mcc = {(row["model"], row["objective"], row["history"]): row["mcc"] for row in report["results"]}
     assert len(mcc) == 2 * 3 + 2 + 3 + 1
     assert min(mcc["count-dcrbm", "discriminative", 10], mcc["count-dcrbm", "cd", 10], mcc["logistic", None, 10]) > 0.8

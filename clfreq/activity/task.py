@@ -72,7 +72,8 @@ def make_tasks(
         raise InputError(f"{trace.path} has no column of counts beside the target: name some with --inputs")
     if len(trace) <= window:
         raise InputError(f"{trace.path} has {len(trace)} rows, too short for a window of {window}")
-    return [Task(target, tuple(inputs), window, above) for target in targets]
+    columns = tuple(sorted(inputs))  # so that their order in the file does not change the result
+    return [Task(target, columns, window, above) for target in targets]
 
 
 def read_counts(trace: Trace, columns: Sequence[str], units: str) -> Array:
