@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <stdint.h>
 
+/* After stdint.h: cffi cannot read a header that includes another. */
 #include "fast.h"
 #include "nvml_types.h"
 

@@ -1,1 +1,28 @@
+"""Saves GPU energy for unmodified OpenCL programs.
+
+    import clfreq
+    clfreq.install(policy="energy")
+
+The names in ``__all__`` are the public interface. Each is imported at its first use, so this import is quick.
+"""
+
+import sys as _sys
+
 __version__ = "0.1.0"
+__all__ = ["install", "managed", "predict", "report", "uninstall"]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from clfreq.prediction import predict
+    from clfreq.taps.python import install, managed, report, uninstall
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'clfreq' has no attribute {name!r}")
+        module = "clfreq.prediction" if name == "predict" else "clfreq.taps.python"
+        __import__(module)
+        return getattr(_sys.modules[module], name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -173,7 +173,7 @@ handle on_clLinkProgram(const opencl *cl, handle context, unsigned count, const 
         program_record *unit = record_find(&programs, units[i]);
         text_print(&message, "%s%" PRIu64, i ? "," : "", unit ? unit->id : 0);
     }
-    text_add(&message, "]", 1);
+    text_print(&message, "],\"library\":%d", options && strstr(options, "-create-library"));
     remember(program, send_source(&message, "", 0), hash_bytes(0, "", 0));
     await_analysis();
     return program;

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import support
 
 
 @pytest.fixture(autouse=True)
@@ -11,3 +12,12 @@ def own_folders(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("CLFREQ_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CLFREQ_STATE_DIR", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A simulated A100, whose stock clock is 1410 MHz. The test fails unless it ends as it was found."""
+    (simulated,) = support.simulate(monkeypatch)
+    found = simulated.settings()
+    yield simulated
+    support.eventually(lambda: simulated.settings() == found)

@@ -31,7 +31,7 @@ def fingerprint(path: str) -> str | None:
 
 
 @functools.cache
-def _own_code() -> str:
+def own_code() -> str:
     """Any change to this package starts a new cache, so that entries need no migration."""
     return _digest([fingerprint(str(path)) for path in sorted(Path(__file__).parent.glob("*.*"))])
 
@@ -47,13 +47,13 @@ def analysis_of(key: str, entry: dict[str, Any]) -> Analysis:
 
 class Cache:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder / "analyses"
+        self.folder = folder
         self.problem: str | None = None  # the last one, for whoever tells the user
 
     def _path(self, key: str) -> Path:
         compiler = clang.command()[0]
-        name = _digest([key, _own_code(), compiler, os.path.getsize(compiler)])
-        return self._folder / name[:2] / f"{name[2:40]}.json"
+        name = _digest([key, own_code(), compiler, os.path.getsize(compiler)])
+        return self.folder / "analyses" / name[:2] / f"{name[2:40]}.json"
 
     def load(self, key: str, units: list[Unit]) -> Analysis | None:
         path = self._path(key)
@@ -64,7 +64,7 @@ class Cache:
             if entry.pop("check") != _digest(entry):
                 raise ValueError
         except (ValueError, KeyError):
-            self.problem = f"the cache in {self._folder} is damaged; kernels are analysed again"
+            self.problem = f"the cache in {self.folder} is damaged; kernels are analysed again"
             return None
         for unit, files in zip(units, entry["included"], strict=True):
             if any(fingerprint(os.path.join(unit.folder, file)) != files[file] for file in files):
@@ -77,7 +77,7 @@ class Cache:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, json.dumps({**entry, "check": _digest(entry)}).encode())
         except OSError as error:
-            self.problem = f"cannot write the cache in {self._folder} ({error.strerror}); every run analyses again"
+            self.problem = f"cannot write the cache in {self.folder} ({error.strerror}); every run analyses again"
             return
         with contextlib.suppress(OSError):  # another job may be pruning too
             for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-ENTRIES_PER_FOLDER]:

@@ -13,6 +13,7 @@ from clfreq.errors import ControlError, InputError, say
 
 COMMANDS = {
     "run": "run an unmodified program with its GPU's clocks chosen, set and restored",
+    "env": "print the variables to export in place of the wrapper",
     "predict": "show a kernel's features, its Pareto set and each policy's choice; needs no GPU",
     "report": "show the report of a run",
     "reset": "undo what the journal says was left behind",

@@ -146,4 +146,5 @@ class KeeperClient:
         """Returns once the keeper has ended this client's leases."""
         with contextlib.suppress(OSError), self._socket:
             self._socket.shutdown(socket.SHUT_WR)
-            self._socket.recv(1)
+            while self._socket.recv(1 << 16):
+                continue

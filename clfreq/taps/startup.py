@@ -1,1 +1,57 @@
-def arm() -> None: ...
+"""Runs something as soon as pyopencl has been imported. clfreq.pth loads this while Python starts, so it is tiny."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+class _Finder:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "pyopencl":
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
+        if spec and spec.loader and not isinstance(spec.loader, type):
+            load = spec.loader.exec_module
+
+            def load_then_act(module: ModuleType) -> None:
+                load(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    cancel()
+                    self.action()
+
+            spec.loader.exec_module = load_then_act  # type: ignore[method-assign]
+        return spec
+
+
+def cancel() -> None:
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
+
+
+def with_pyopencl(action: Callable[[], None]) -> None:
+    """Now, if it has been imported. Replaces any earlier action."""
+    cancel()
+    if "pyopencl" in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Finder(action))
+
+
+def arm() -> None:
+    """For ``CLFREQ_POLICY=… python app.py``. A program that never imports pyopencl is left alone."""
+
+    def install() -> None:
+        from clfreq.taps import python
+
+        python.install()
+
+    with_pyopencl(install)

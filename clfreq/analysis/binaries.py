@@ -1,0 +1,52 @@
+"""Program binaries that were built from source under clfreq, by the hash that the shim gives them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from clfreq.analysis.cache import Cache, own_code
+from clfreq.analysis.types import Analysis
+from clfreq.files import MB, check_format, read_json, write_atomically
+
+FORMAT = 1
+MAX_BINARIES = 4096
+
+
+class Binaries:
+    """The source may never be seen again, so the counts outlive an upgrade. The plans are of one release only."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def _path(self, binary_hash: str) -> Path:
+        return self._cache.folder / "binaries" / f"{os.path.basename(binary_hash)}.json"
+
+    def load(self, binary_hash: str) -> Analysis | None:
+        path = self._path(binary_hash)
+        try:
+            entry = read_json(path, 64 * MB)
+            check_format(entry["format"], FORMAT, path)
+            kernels = [
+                {
+                    "name": str(kernel["name"]),
+                    "counts": {name: abs(int(count)) for name, count in kernel["counts"].items()},
+                    "fp64": int(kernel["fp64"]),
+                    "plan": kernel["plan"] if entry["code"] == own_code() else None,
+                }
+                for kernel in entry["kernels"]
+            ]
+            return Analysis.of(str(entry["digest"]), kernels)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    def save(self, binary_hash: str, analysis: Analysis) -> None:
+        path = self._path(binary_hash)
+        with contextlib.suppress(OSError):  # the cache has said so already, if it cannot be written
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps({"format": FORMAT, "code": own_code(), **asdict(analysis)}).encode())
+            for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MAX_BINARIES]:
+                old.unlink()

@@ -1,0 +1,21 @@
+"""``clfreq env``."""
+
+import argparse
+import json
+import shlex
+
+from clfreq.taps import routes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of shell commands")
+    parser.epilog = 'After eval "$(clfreq env)", any program that is started with CLFREQ_POLICY set is governed.'
+
+
+def run(args: argparse.Namespace) -> int:
+    variables = routes.variables()
+    if args.json:
+        print(json.dumps({"format": 1, "variables": variables}))
+    else:
+        print(*(f"export {name}={shlex.quote(value)}" for name, value in variables.items()), sep="\n")
+    return 0

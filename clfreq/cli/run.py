@@ -1,0 +1,85 @@
+"""``clfreq run -- COMMAND``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from clfreq import settings
+from clfreq.errors import ControlError, InputError, say
+from clfreq.taps import routes, wrapper
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--policy", metavar="P", help="fastest, greenest, balanced (the default), edp or ed2p")
+    parser.add_argument("--max-slowdown", metavar="S", help="a limit on the slowdown, like 0.03 or 3%%")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
+def command_of(args: argparse.Namespace) -> list[str]:
+    command: list[str] = args.command[args.command[:1] == ["--"] :]
+    if not command:
+        raise InputError("name a command after --, as in: clfreq run -- python app.py")
+    return command
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--report", metavar="F", help="a .json or .html file; %%r, %%h, %%p, %%j: rank, host, PID, job")
+    parser.add_argument(
+        "--summary",
+        action=argparse.BooleanOptionalAction,
+        help="print the report on standard error at the end (default: if that is a terminal)",
+    )
+    add_settings(parser)
+
+
+def _report_path(name: str) -> str:
+    """Checked before the job starts, and not after it has run."""
+    folder = os.path.dirname(path := os.path.abspath(name))
+    if not name.lower().endswith((".json", ".html")):
+        raise InputError(f"the report {name} must be a .json or .html file")
+    if "%" not in folder and not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write the report {name}: {folder} is missing or read-only")
+    return path
+
+
+def _why_no_launch(command: list[str], used_opencl: bool) -> str:
+    import shutil
+
+    if used_opencl:
+        return "the program used OpenCL but launched no kernel"
+    if (path := shutil.which(command[0])) and os.stat(path).st_mode & 0o6000:
+        return f"{command[0]} is set-user-ID, so it ignores LD_PRELOAD"
+    return "it made no OpenCL call, or it clears its environment, enters a container or links OpenCL statically"
+
+
+def run(args: argparse.Namespace) -> int:
+    command = command_of(args)
+    env = {**os.environ, **{k: v for k, v in settings.resolve(args.policy, args.max_slowdown).items() if v}}
+    if args.report:
+        env["CLFREQ_REPORT"] = _report_path(args.report)
+    try:
+        if settings.parse(*(env.get(name, "") for name in settings.VARIABLES)).mode == "off":
+            wrapper.become(command, {**os.environ, "CLFREQ_MODE": "off"})
+        job = wrapper.Wrapper({**env, **routes.variables()})
+    except (InputError, ControlError) as error:
+        if settings.is_strict(env.get("CLFREQ_STRICT", "")):
+            raise
+        say(f"{error}; running on at stock clocks")
+        wrapper.become(command, {**os.environ, "CLFREQ_MODE": "off"})
+    status = job.run(command)
+    last = job.finish() if status not in (126, 127) or job.governor else None
+    for line in last["untold"] if last else ():
+        say(line)
+    if last and last["report"]["kernels"]:
+        if args.summary or (args.summary is None and os.isatty(2)):
+            from clfreq.reports import Report
+
+            print(Report(last["report"]), file=sys.stderr)
+    elif job.governor and not last:
+        if env.get("CLFREQ_REPORT"):
+            say("no report was written, since the governor did not live to the end")
+    elif status == 0 and not (last and last["report"]["notes"]):
+        say(f"no kernel launch was seen: {_why_no_launch(command, bool(last and last['report']['ranks'][0]['pid']))}")
+    return wrapper.end_like(status or int(bool(last and last["failed"])))

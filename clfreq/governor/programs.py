@@ -1,0 +1,115 @@
+"""The job's programs, analysed one at a time in the background. Those that have been launched go first."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from clfreq.analysis import Analyser, Analysis, Kernel, Unit
+from clfreq.analysis.binaries import Binaries
+from clfreq.errors import InputError
+from clfreq.files import MB
+
+MAX_WAITING_BYTES = 64 * MB
+WORKER_IDLE_S = 1.0
+
+
+@dataclass(eq=False)
+class Program:
+    identity: str  # stands in for the analysis's digest where there is none
+    units: list[Unit] = field(default_factory=list)  # until it is analysed; an object file keeps them for linking
+    is_pending: bool = False
+    analysis: Analysis | None = None
+    error: str | None = None  # why its source was not analysed; a program with no source has none
+    saved_as: list[str] = field(default_factory=list)  # hashes of binaries still to be remembered
+
+    @property
+    def digest(self) -> str:
+        return self.analysis.digest if self.analysis else self.identity
+
+    def kernel(self, name: str) -> Kernel | None:
+        return next((k for k in self.analysis.kernels if k.name == name), None) if self.analysis else None
+
+
+def _size(program: Program) -> int:
+    return sum(len(unit.source) for unit in program.units)
+
+
+class Programs:
+    """``wake`` is called from another thread, after which ``collect`` has something to give."""
+
+    def __init__(self, wake: Callable[[], object]) -> None:
+        self.analyser = Analyser()
+        self.binaries = Binaries(self.analyser.cache)
+        self._wake = wake
+        self._waiting: deque[Program] = deque()
+        self._waiting_bytes = 0
+        self._done: deque[tuple[Program, Analysis | str]] = deque()
+        self._by_digest: dict[str, Analysis] = {}
+        self._by_binary: dict[str, Program] = {}
+        self._changed = threading.Condition()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def analyse(self, program: Program) -> None:
+        if self._waiting_bytes + _size(program) > MAX_WAITING_BYTES:
+            program.units, program.error = [], f"more than {MAX_WAITING_BYTES // MB} MB of source awaits analysis"
+            return
+        program.is_pending = True
+        self._waiting_bytes += _size(program)
+        with self._changed:
+            self._waiting.append(program)
+            self._changed.notify()
+
+    def hurry(self, program: Program) -> None:
+        with self._changed:
+            if program.is_pending and program in self._waiting:
+                self._waiting.remove(program)
+                self._waiting.appendleft(program)
+
+    def from_binary(self, binary_hash: str, ptx: str) -> Program:
+        if binary_hash not in self._by_binary:
+            program = self._by_binary[binary_hash] = Program(binary_hash, analysis=self.binaries.load(binary_hash))
+            if ptx and not program.analysis:
+                program.units = [Unit(ptx, language="ptx")]
+                self.analyse(program)
+        return self._by_binary[binary_hash]
+
+    def saved(self, program: Program, binary_hash: str) -> None:
+        self._by_binary[binary_hash] = program
+        program.saved_as.append(binary_hash)
+        self.hurry(program)
+        self._remember(program)
+
+    def _remember(self, program: Program) -> None:
+        while program.analysis and program.saved_as:
+            self.binaries.save(program.saved_as.pop(), program.analysis)
+
+    def collect(self) -> list[Program]:
+        finished = []
+        while self._done:
+            program, result = self._done.popleft()
+            if isinstance(result, Analysis):
+                program.analysis = self._by_digest.setdefault(result.digest, result)
+            elif program.units[0].language != "ptx":  # such a binary is governed like any other
+                program.error = result
+            self._waiting_bytes -= _size(program)
+            program.units, program.is_pending = [], False
+            self._remember(program)
+            finished.append(program)
+        return finished
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting, WORKER_IDLE_S)
+                if not self._waiting:
+                    self.analyser.close()
+                    self._changed.wait_for(lambda: self._waiting)
+                program = self._waiting.popleft()
+            try:
+                self._done.append((program, self.analyser.analyse(program.units)))
+            except Exception as error:  # whatever went wrong, somebody may be waiting for this program
+                self._done.append((program, str(error) if isinstance(error, InputError) else repr(error)))
+            self._wake()

@@ -1,0 +1,28 @@
+"""This process's place in a Slurm or MPI job."""
+
+import os
+import re
+import socket
+
+
+def _first(names: str, default: str) -> str:
+    return next((value for name in names.split() if (value := os.environ.get(name, "")).isdecimal()), default)
+
+
+def rank() -> int:
+    """An MPI launcher's number comes first: under ``sbatch``, ``mpirun``'s ranks all inherit one Slurm task's."""
+    return int(_first("OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK PALS_RANKID SLURM_PROCID", "0"))
+
+
+def size() -> int:
+    return int(_first("OMPI_COMM_WORLD_SIZE PMI_SIZE SLURM_STEP_NUM_TASKS SLURM_NTASKS", "1"))
+
+
+def job() -> str:
+    return _first("SLURM_JOB_ID PBS_JOBID LSB_JOBID", "0")
+
+
+def expand(name: str, pid: int) -> str:
+    """``%r`` is the rank, ``%h`` the host, ``%p`` the process, ``%j`` the job, and ``%%`` a percent sign."""
+    values = {"r": rank(), "h": socket.gethostname(), "p": pid, "j": job(), "%": "%"}
+    return re.sub("%([rhpj%])", lambda match: str(values[match[1]]), name)

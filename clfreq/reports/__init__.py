@@ -1,0 +1,46 @@
+"""The report of a job: as JSON, as a table and as a page."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from clfreq.errors import InputError
+from clfreq.files import write_atomically
+
+FORMAT = 1
+
+
+class Report:
+    """Prints as a table."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._data = data
+
+    @classmethod
+    def empty(cls, policy: str, mode: str) -> Report:
+        lists: dict[str, Any] = {name: [] for name in ("ranks", "gpus", "kernels", "phases", "notes")}
+        return cls({"format": FORMAT, "policy": policy, "mode": mode, "switches": 0, **lists})
+
+    def to_dict(self) -> dict[str, Any]:
+        copy: dict[str, Any] = json.loads(json.dumps(self._data))
+        return copy
+
+    def __str__(self) -> str:
+        return json.dumps(
+            {
+                **self._data,
+                "gpus": [{**g, "timeline": 0} for g in self._data["gpus"]],
+                "kernels": [{**k, "curve": 0} for k in self._data["kernels"]],
+            }
+        )
+
+    __repr__ = __str__
+
+    def save(self, path: Path) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps(self._data).encode())
+        except OSError as error:
+            raise InputError(f"cannot write the report {path}: {error.strerror}") from None

@@ -1,0 +1,40 @@
+"""The shim's controls, from Python. shim/routes.c hands them out."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
+
+from clfreq.errors import ControlError
+
+NAME = "libclfreq-shim.so"
+PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), NAME)
+_CONTROL = 0x7C1F
+
+
+class Controls(ctypes.Structure):
+    _fields_ = (
+        ("configure", CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p, c_char_p, c_char_p)),
+        ("pause", CFUNCTYPE(None)),
+        ("ask", CFUNCTYPE(None, c_char_p)),
+        ("end", CFUNCTYPE(None)),
+        ("attach", CFUNCTYPE(c_int, c_char_p, c_bool)),
+        ("adopt", CFUNCTYPE(None, c_void_p, c_char_p, c_size_t, c_char_p)),
+    )
+
+
+@cache
+def controls() -> Controls:
+    """Those of a copy that is loaded already, as under another installation's wrapper, or else of this one's."""
+    try:
+        try:
+            library = ctypes.CDLL(NAME, os.RTLD_NOLOAD)
+        except OSError:
+            library = ctypes.CDLL(PATH)
+    except OSError as error:
+        raise ControlError(f"cannot load the shim ({error}): install clfreq again with pip") from None
+    found = Controls()
+    library.clGetLayerInfo(_CONTROL, c_size_t(ctypes.sizeof(found)), ctypes.byref(found), None)
+    return found
