@@ -28,13 +28,9 @@ class Report:
         return copy
 
     def __str__(self) -> str:
-        return json.dumps(
-            {
-                **self._data,
-                "gpus": [{**g, "timeline": 0} for g in self._data["gpus"]],
-                "kernels": [{**k, "curve": 0} for k in self._data["kernels"]],
-            }
-        )
+        from clfreq.reports import text
+
+        return text.render(self._data)
 
     __repr__ = __str__
 

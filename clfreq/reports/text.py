@@ -1,0 +1,68 @@
+"""The report as a table. This runs in the application's process, so it uses the standard library alone."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+from clfreq.reports import words
+from clfreq.reports.words import Entry
+
+WIDTH, NARROWEST_NAME = 100, 20
+MAX_KERNELS, MAX_PHASES, MAX_LINES = 20, 8, 8  # the last is for GPUs, and for notes
+
+
+def _columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """Where they do not fit, the first column gives way, and then the last one wraps."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths[0] = min(widths[0], max(NARROWEST_NAME, WIDTH - sum(width + 2 for width in widths[1:])))
+    lines = []
+    for name, *middle, last in rows:
+        cells = [name if len(name) <= widths[0] else words.shorten(name, widths[0]), *middle]
+        start = "".join(f"{cell:{side}{width}}  " for cell, side, width in zip(cells, align, widths, strict=False))
+        first, *more = textwrap.wrap(last, max(WIDTH - len(start), 12)) or [""]
+        lines += [(start + first).rstrip(), *(" " * len(start) + line for line in more)]
+    return lines
+
+
+def _prose(lines: Sequence[str], limit: int) -> list[str]:
+    shown = [*lines[:limit], *[f"and {len(lines) - limit:,} more"] * (len(lines) > limit)]
+    return [part for line in shown for part in textwrap.wrap(line, WIDTH)]
+
+
+def _decisions(heading: str, subjects: Sequence[tuple[str, Entry]], simulated: bool) -> list[str]:
+    rows = [[words.shorten(name), *words.decision(subject, simulated)] for name, subject in subjects]
+    return _columns([[heading, "Core/mem MHz", "Saving", "Basis", "Reason"], *rows], "<>><") if rows else []
+
+
+def _evidence(kernels: Sequence[Entry], simulated: bool) -> list[str]:
+    rows = [["Kernel", *words.EVIDENCE], *([words.shorten(k["name"]), *words.evidence(k)] for k in kernels)]
+    lines = _columns([[*row[:3], "|", *row[3:5], "|", *row[5:]] for row in rows], "<>><>><>>")
+    above = f"Against stock{'':{lines[0].index('|') - 13}}| {words.measured(simulated):^15} |  predicted"
+    return [above, *lines]
+
+
+def render(report: Entry) -> str:
+    simulated, kernels = words.is_simulated(report), words.busiest(report)
+    shown, rest = kernels[:MAX_KERNELS], kernels[MAX_KERNELS:]
+    phases = sorted(enumerate(report.get("phases", ()), 1), key=lambda phase: -phase[1].get("time_s", 0))
+    gpus = Counter(f"{words.shorten(gpu['name'])}, {words.state(gpu)}" for gpu in report["gpus"])
+    left_out = []
+    if rest:
+        share = sum(map(words.busy_s, rest)) / (sum(map(words.busy_s, kernels)) or 1)
+        left_out.append(f"{words.count(len(rest), 'more kernel')}, with {words.percent(share)} of the kernels' time")
+    if phases[MAX_PHASES:]:
+        left_out.append(words.count(len(phases) - MAX_PHASES, "more phase"))
+    blocks = [
+        _prose([f"clfreq: {words.title(report)}"], 1)
+        + _prose([f"{number:,} x {gpu}" if number > 1 else gpu for gpu, number in gpus.items()], MAX_LINES),
+        _columns(words.headline(report), "<<<"),
+        _prose(words.caveats(report), MAX_LINES),
+        _decisions("Kernel", [(kernel["name"], kernel) for kernel in shown], simulated) or ["No kernel was launched."],
+        _decisions("Phase", [(f"{n}: {phase['name']}", phase) for n, phase in phases[:MAX_PHASES]], simulated),
+        _evidence(shown, simulated) if shown else [],
+        _prose([f"Only in the JSON: {'; '.join(left_out)}."] if left_out else [], 1),
+        _prose([f"Note: {words.shorten(note)}" for note in report.get("notes", ())], MAX_LINES),
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)

@@ -1,0 +1,164 @@
+"""What the table and the page both say. Only the keys that every report has are taken for granted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from clfreq.errors import printable
+
+Entry = dict[str, Any]
+NONE = "-"
+LONGEST_TEXT = 300
+EVIDENCE = ("Launches", "Time each", "Speed", "Energy", "Speed", "Energy", "Model")
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    detail: str
+    basis: str
+
+
+class Decision(NamedTuple):
+    clocks: str
+    saving: str
+    basis: str
+    reason: str
+
+
+def shorten(text: object, width: int = LONGEST_TEXT) -> str:
+    """Printable, and cut in the middle, since generated names tend to differ at the end."""
+    shown, tail = printable(text), (width - 2) // 3
+    return shown if len(shown) <= width else f"{shown[: width - 2 - tail]}..{shown[-tail:]}"
+
+
+def count(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number:,} {noun}{ending * (number != 1)}"
+
+
+def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
+    size, unit = next((pair for pair in units if abs(value) >= 0.9995 * pair[0]), units[-1])
+    return f"{value / size:,.0f} {unit}" if abs(value / size) >= 99.5 else f"{value / size:.3g} {unit}"
+
+
+def joules(energy_j: float) -> str:
+    return _scaled(round(energy_j, 2) or 0, [(1e9, "GJ"), (1e6, "MJ"), (1e3, "kJ"), (1, "J")])
+
+
+def seconds(time_s: float) -> str:
+    return _scaled(time_s, [(3600, "h"), (1, "s"), (1e-3, "ms"), (1e-6, "us")])
+
+
+def percent(share: float | None, style: str = ".0f") -> str:
+    return NONE if share is None else f"{round(100 * share, int(style[-2])) or 0:{style}}%"
+
+
+def clocks(pair: Entry | None) -> str:
+    return f"{pair['core_mhz']}/{pair['mem_mhz']}" if pair else NONE
+
+
+def is_simulated(report: Entry) -> bool:
+    return any(gpu["simulated"] for gpu in report["gpus"])
+
+
+def measured(simulated: bool) -> str:
+    """What a reading is called."""
+    return "simulated" if simulated else "measured"
+
+
+def busy_s(kernel: Entry) -> float:
+    time_ms: float = (kernel.get("measured") or {}).get("time_ms") or 0
+    return float(time_ms * kernel["launches"] / 1e3)
+
+
+def busiest(report: Entry) -> list[Entry]:
+    return sorted(report["kernels"], key=lambda kernel: (-busy_s(kernel), -kernel["launches"]))
+
+
+def title(report: Entry) -> str:
+    ranks, kernels = len(report.get("ranks", ())), report["kernels"]
+    parts = [
+        f"policy {report['policy']}",
+        f"mode {report['mode']}",
+        *[count(ranks, "rank")] * (ranks > 1),
+        count(sum(kernel["launches"] for kernel in kernels), "launch", "es") + f" of {count(len(kernels), 'kernel')}",
+        count(report["switches"], "switch", "es"),
+    ]
+    return shorten(", ".join(parts))
+
+
+def _used(report: Entry) -> Figure:
+    read = [gpu for gpu in report["gpus"] if gpu["energy_j"] is not None]
+    if not read:
+        return Figure("Energy used", "unknown", "no reading from a GPU", "")
+    time_s = max(gpu.get("time_s", 0) for gpu in read)
+    detail = [f"in {seconds(time_s)}"] * (time_s > 0)
+    if len(report["gpus"]) > 1:
+        detail.append(f"on {len(read):,} of {len(report['gpus']):,} GPUs".replace(f" of {len(read):,} ", " "))
+    basis = measured(is_simulated(report))
+    if any(gpu.get("energy_from") == "power" for gpu in read):
+        basis += ", from sampled power"
+    return Figure("Energy used", joules(sum(gpu["energy_j"] for gpu in read)), " ".join(detail), basis)
+
+
+def headline(report: Entry) -> list[Figure]:
+    """Energy used, energy saved and slowdown."""
+    used, gpus = _used(report), [gpu for gpu in report["gpus"] if "saved_j" in gpu]
+    if not report["switches"] or not gpus:
+        value, why = ("unknown", "not in this report") if report["switches"] else ("none", "no clock was changed")
+        return [used, Figure("Energy saved", value, why, ""), Figure("Slowdown", value, "", "")]
+    basis = f"estimated from {'simulated readings' if is_simulated(report) else 'measurements'}"
+    if any(gpu.get("savings_basis") != "measured" for gpu in gpus if gpu.get("switches", 1)):
+        basis = "predicted"
+    cap = report.get("max_slowdown")
+    limit = ["of the slowest GPU"] * (len(gpus) > 1) + ([] if cap is None else [f"limit {100 * cap:g}%"])
+    slowdown = Figure("Slowdown", percent(max(gpu.get("slowdown", 0) for gpu in gpus), ".1f"), ", ".join(limit), basis)
+    if not (used_j := sum(gpu["energy_j"] or 0 for gpu in gpus)):
+        return [used, Figure("Energy saved", "unknown", "no reading from a GPU", ""), slowdown]
+    saved_j = sum(gpu["saved_j"] for gpu in gpus)
+    low_j, high_j = (sum(gpu.get("saved_interval_j", [gpu["saved_j"]] * 2)[end] for gpu in gpus) for end in (0, 1))
+    share = f", {percent(saved_j / (used_j + saved_j))}" if used_j + saved_j > 0 else ""
+    interval = f"{joules(low_j)} to {joules(high_j)}"
+    return [used, Figure("Energy saved", joules(saved_j) + share, interval, basis), slowdown]
+
+
+def caveats(report: Entry) -> list[str]:
+    lines = []
+    if is_simulated(report):
+        lines.append("SIMULATED GPU: its clocks, power and energy say nothing about real hardware.")
+    if report["switches"]:
+        lines.append(
+            "Saving and slowdown are estimates against a run at stock that did not happen; ranges are 90% intervals. "
+            "To measure them, use clfreq compare."
+        )
+    elif any(kernel.get("choice") for kernel in report["kernels"]):
+        lines.append("Everything ran at stock: the clocks and savings below are what the policy would choose.")
+    return lines
+
+
+def state(gpu: Entry) -> str:
+    why_not = f": {gpu['why_not']}" if gpu.get("why_not") else ""
+    return "controlled" if gpu["controlled"] else shorten(f"not controlled{why_not}")
+
+
+def decision(subject: Entry, simulated: bool) -> Decision:
+    """Of a kernel or a phase."""
+    choice, saving, phase = subject.get("choice"), subject.get("saving"), subject.get("phase")
+    reason = subject.get("reason") or ("" if subject.get("analysed", True) else "not analysed")
+    reason = shorten(reason if phase is None else f"phase {phase + 1}: {reason}")
+    if choice and choice == subject.get("stock"):
+        return Decision("stock", NONE, "", reason)
+    if not saving:
+        return Decision(clocks(choice), NONE, "", reason)
+    low, high = (percent(end)[:-1] for end in saving["interval"])
+    basis = measured(simulated) if saving["basis"] == "measured" else "predicted"
+    return Decision(clocks(choice), f"{percent(saving['share'])} ({low} to {high})", basis, reason)
+
+
+def evidence(kernel: Entry) -> list[str]:
+    """The columns of ``EVIDENCE``: four readings, then the prediction that was made without them."""
+    seen, predicted = kernel.get("measured") or {}, kernel.get("predicted") or {}
+    time_each = seconds(seen["time_ms"] / 1e3) if seen.get("time_ms") else NONE
+    ratios = [percent(source.get(name)) for source in (seen, predicted) for name in ("speedup", "energy")]
+    return [f"{kernel['launches']:,}", time_each, *ratios, shorten(predicted.get("basis", NONE), 12)]
