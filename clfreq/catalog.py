@@ -2,13 +2,14 @@
 
 import json
 import re
+import unicodedata
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError
+from clfreq.errors import InputError, printable
 from clfreq.files import MB, read_json
 
 DATA = Path(__file__).parent / "data"
@@ -48,6 +49,7 @@ def _entry(name: str) -> dict[str, Any]:
     return entry
 
 
+@cache
 def named(name: str) -> ClockTable:
     entry = _entry(name)
     cores = {int(mem): _expand(runs) for mem, runs in entry["core_mhz_at"].items()}
@@ -101,9 +103,10 @@ def read_device(path: Path) -> ClockTable:
         facts = {f: _whole(device[f], f"a value for {f!r}") for f in FACTS if device.get(f) not in (None, "")}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    name = str(device.get("name") or path.resolve().parent.name).strip()
+    name = printable(device.get("name") or path.resolve().parent.name)
     known: dict[str, Any] = next((e for e in _entries().values() if plain_name(e["name"]) == plain_name(name)), {})
-    architecture = str(device.get("architecture") or known.get("architecture", "")).strip()
+    architecture = str(device.get("architecture") or known.get("architecture", ""))
+    architecture = "".join(re.findall(r"\w+", unicodedata.normalize("NFKC", architecture))[:1])  # "Ada Lovelace"
     filled: dict[str, Any] = {fact: facts.get(fact, known.get(fact)) for fact in FACTS}
     return replace(ClockTable.of(name, architecture, cores, stock), **filled)
 

@@ -69,7 +69,7 @@ def save(panels: Sequence[Panel], path: Path) -> None:
         _draw(axes := figure.add_subplot(rows, columns, index), panel)
         legend.update(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     figure.legend(legend.values(), legend.keys(), loc="upper center", ncols=3, frameon=False, fontsize=9)
-    figure.supxlabel("speedup over stock")
+    figure.supxlabel("speedup over stock", y=0.1 / height)
     figure.supylabel("energy relative to stock", x=0.1 / width)
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix.lower()[1:])

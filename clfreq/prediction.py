@@ -75,9 +75,10 @@ def table_of(gpu: str | Path | None) -> ClockTable:
 
 def _takes(kernel: Kernel, name: str) -> bool:
     try:
-        return bool(launch.scalar_indices(kernel, {name: 0}))
+        launch.describe(kernel, None, {name: 1})
     except InputError:
         return False
+    return True
 
 
 def subjects(kernels: Sequence[Kernel], global_size: Sequence[int] | None, args: Mapping[str, float]) -> list[Subject]:

@@ -46,6 +46,10 @@ def _given(row: Row, columns: Iterable[str]) -> dict[str, float]:
 
 def _evidence(row: Row) -> Evidence:
     counts = _given(row, FEATURES)
+    if counts and (lost := [name for name in FEATURES if row.cells.get(name) and name not in counts]):
+        raise row.error(
+            f"{lost[0]} is {row.cells[lost[0]]!r} beside other shares: give a number, or leave it empty for 0"
+        )
     work = _given(row, (field.name for field in fields(Work)))
     fractions = _given(row, (*UTILISATIONS, "fp64_share"))
     for column, value in fractions.items():

@@ -6,7 +6,8 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ UNITS: dict[
     str, dict[str, float]
 ] = {  # by the end of a column's name: what a title or a cell may end in, and the factor to the column's own unit
     "mhz": {"mhz": 1, "ghz": 1e3},
-    "ms": {"ms": 1, "msec": 1, "s": 1e3, "sec": 1e3, "seconds": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ns": 1e-6},
+    "ms": {"ms": 1, "msec": 1, "s": 1e3, "sec": 1e3, "seconds": 1e3, "us": 1e-3, "μs": 1e-3, "ns": 1e-6},
     "w": {"w": 1, "watts": 1, "mw": 1e-3, "kw": 1e3},
     "mj": {"mj": 1, "j": 1e3, "joules": 1e3, "kj": 1e6, "uj": 1e-3},
     "bytes": {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
@@ -37,7 +38,9 @@ OTHER_TITLES = {  # less the unit; nvidia-smi's among them
     "dram_util": r"dram_util|utilization_memory",
 }
 _MISSING = {"", "-", "na", "n/a", "[n/a]", "#n/a", "nan", "null", "none", "[not supported]"}
-_NUMBER = re.compile(r"([-+]?[\d.,]+(?:e[-+]?\d+)?)([a-zµμ%]*)")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
+_NOT_DATA = re.compile(r"#.*|```.*|(Grand )?(Totals?|TOTALS?):?|:?-{3,}:?", re.DOTALL)  # a kernel may be named "total"
+_NUMBER = re.compile(r"([-+]?[\d.,]+(?:e[-+]?\d+)?)([a-zμ%]*)")
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def _parse_number(cell: str, units: dict[str, float], decimal_comma: bool) -> fl
     if not match:
         raise ValueError(cell)
     digits, unit = match.groups()
-    group, point = ".," if decimal_comma else ",."
+    group, point = ".," if digits.count(".") > 1 or (decimal_comma and digits.count(",") < 2) else ",."
     if re.match(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{point}|$)", digits):
         digits = digits.replace(group, "")
     value = float(digits.replace(",", ".")) * units[unit]
@@ -121,12 +124,24 @@ def _find_header(lines: list[str], required: Sequence[str], path: Path) -> tuple
     return best
 
 
-def _uses_decimal_comma(cells: Iterator[str]) -> bool:
-    """Whether some number can only be read with a decimal comma; that settles ``1,234`` and ``1.234``."""
-    proof = re.compile(
-        r"[-+]?(0,\d+|[\d. ]+,(\d{1,2}|\d{4,})|[\d. ]{4,},\d+|\d,\d+e[-+]?\d+)\s*[a-zµ%]*", re.IGNORECASE
-    )
-    return any("," in cell and proof.fullmatch(cell) for cell in cells)
+def _uses_decimal_comma(cells: list[str], separator: str) -> bool:
+    """Settles ``1,234`` and ``1.234``: by a number that can be read in one way only, else by semicolons."""
+
+    def proved(point: str, group: str) -> bool:
+        digits, dot = rf"[\d{group} ]", re.escape(point)
+        forms = rf"0{dot}\d+|{digits}+{dot}(\d{{1,2}}|\d{{4,}})|{digits}{{4,}}{dot}\d+|\d{dot}\d+e[-+]?\d+"
+        proof = re.compile(rf"[-+]?({forms})\s*[a-zμ%]*", re.IGNORECASE)
+        return any(point in cell and len(cell) < 40 and proof.fullmatch(cell) for cell in cells)
+
+    return proved(",", ".") or (separator == ";" and any("," in cell for cell in cells) and not proved(".", ","))
+
+
+def _unit_row(cells: dict[str, str]) -> dict[str, float] | None:
+    """The factors that a row of nothing but units gives, as below the header of some exports."""
+    units = {column: cell.strip("[]()").lower() for column, cell in cells.items() if cell.strip("[]()-")}
+    if all(unit in _units(column) for column, unit in units.items()):
+        return {column: _units(column)[unit] for column, unit in units.items()}
+    return None
 
 
 def _name_columns(titles: list[str], where: str) -> tuple[list[str], dict[str, float]]:
@@ -145,8 +160,9 @@ def _name_columns(titles: list[str], where: str) -> tuple[list[str], dict[str, f
 
 
 def read_table(path: Path, required: Sequence[str]) -> list[Row]:
-    """The rows below the header, by lower-case column name. Titles, blank rows and comments are passed over."""
-    lines = io.StringIO(decode(read_bytes(path, MAX_BYTES))).readlines()
+    """The rows below the header, by lower-case column name. Titles, blank rows, comments and totals are passed over."""
+    text = unicodedata.normalize("NFKC", decode(read_bytes(path, MAX_BYTES)))
+    lines = io.StringIO(_INVISIBLE.sub("", text)).readlines()
     start, separator = _find_header(lines, required, path)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     try:
@@ -155,15 +171,18 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
     except csv.Error as error:
         raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
     columns, factors = _name_columns(titles, f"{path}, line {start + 1}")
-    comma = _uses_decimal_comma(cell for _, cells in records for cell in cells)
-    rows = []
+    comma = _uses_decimal_comma([cell for _, cells in records for cell in cells], separator)
+    rows: list[Row] = []
     for line, cells in records:
-        if not any(cells) or cells[0].startswith("#") or cells == titles:
+        if not any(cells) or _NOT_DATA.fullmatch(cells[0]) or cells == titles:
             continue
         row = Row(path, line, dict(zip(columns, cells, strict=False)), factors, start + 1, comma)
         if any(cells[len(columns) :]):
             raise row.error(f"{len(cells)} cells, but the header has {len(columns)}")
-        rows.append(row)
+        if not rows and (units := _unit_row(row.cells)) is not None:
+            factors.update(units)
+        else:
+            rows.append(row)
     if not rows:
         raise InputError(f"{path} has no rows below its header")
     return rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,8 @@ class DefaultModel:
 
     def predict(self, evidence: Evidence, table: ClockTable) -> Curve:
         """The first call for a table object builds its prior, so keep the table."""
+        if evidence.work and not all(0 <= total < math.inf for total in vars(evidence.work).values()):
+            evidence = replace(evidence, work=None)
         curves, readings = _prior(self, table), posterior.gather(evidence.observations, table)
         timed, powered = np.any(readings.present, axis=1).tolist() if readings else (False, False)
         near_stock_ms = _time_near_stock(readings, table) if readings and timed and evidence.work else None

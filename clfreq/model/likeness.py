@@ -12,7 +12,7 @@ from clfreq.features import FEATURES
 from clfreq.model import roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, traits
 from clfreq.model.curve import Floats
-from clfreq.model.evidence import Evidence
+from clfreq.model.evidence import Evidence, Work
 from clfreq.model.prior import Prior, Singles
 
 COUNTER_WIDTH = 0.25  # these widths are distances between square roots, which tell small fractions apart
@@ -24,6 +24,8 @@ COUNTER_DOUBT = 0.1
 SHARES_DOUBT = 0.05
 SHARES_DOUBT_WITH_WORK = 0.7  # the work says more, and says it for this launch
 SHORTFALL = 0.2  # the chance that latency or work not counted holds a kernel anywhere below its roofline
+STREAM_CORE_PART, STREAM_UTIL = 0.3, 0.6  # a stream: every access was counted, and the cores have little to do
+STREAM_WIDTH, STREAM_SHORTFALL = 0.05, 0.05
 BANDS = 4  # of DRAM utilisation
 
 _DRAM = TRAITS.index("dram_util")
@@ -69,6 +71,19 @@ def _by_dram(weights: Floats, theirs: Singles, ours: float, width: float, shortf
     return near + shortfall * (_blend(weights, theirs * (theirs < ours), DOUBT) - near) if shortfall else near
 
 
+def _by_work(weights: Floats, prior: Prior, work: Work, table: ClockTable, stock_ms: float | None) -> Floats:
+    core_ms, memory_ms = roofline.bounds_ms(work, table)
+    if not core_ms + memory_ms:
+        return weights
+    timed = stock_ms if roofline.peaks(table).known else None
+    util = roofline.utilisations(work, table, timed)["dram_util"]
+    width, shortfall = (TIMED_WIDTH, 0.0) if timed else (ROOFLINE_WIDTH, SHORTFALL)
+    if work.global_ops and core_ms < STREAM_CORE_PART * memory_ms and util > STREAM_UTIL:
+        weights = _blend(weights, prior.stream_like, DOUBT)
+        width, shortfall = STREAM_WIDTH, min(shortfall, STREAM_SHORTFALL)
+    return _by_dram(weights, prior.dram_util, util, width, shortfall)
+
+
 def weigh(prior: Prior, evidence: Evidence, table: ClockTable, stock_ms: float | None) -> Floats:
     """``stock_ms`` is the measured time at or near stock, which turns a launch's bytes into a utilisation."""
     weights, ours = prior.weights, traits(evidence)
@@ -83,10 +98,4 @@ def weigh(prior: Prior, evidence: Evidence, table: ClockTable, stock_ms: float |
             weights = _by_counter(weights, prior.traits[index], ours[index])
     if ours[_DRAM] != UNKNOWN:
         return _by_dram(weights, prior.dram_util, ours[_DRAM], DRAM_WIDTH)
-    if evidence.work and 0 < sum(roofline.bounds_ms(evidence.work, table)) < np.inf:
-        measured = stock_ms if roofline.peaks(table).known else None
-        util = roofline.utilisations(evidence.work, table, measured)["dram_util"]
-        if measured:
-            return _by_dram(weights, prior.dram_util, max(util, 0), TIMED_WIDTH)
-        return _by_dram(weights, prior.dram_util, max(util, 0), ROOFLINE_WIDTH, SHORTFALL)
-    return weights
+    return _by_work(weights, prior, evidence.work, table, stock_ms) if evidence.work else weights

@@ -102,7 +102,8 @@ def gather(observations: Sequence[Observation], table: ClockTable) -> Readings |
 def _smooth(here: Floats, there: Floats) -> Singles:
     """The Matérn 3/2 correlation between two lists of places."""
     a, b = ((places * (3**0.5 / np.array(LENGTHS))).astype(np.float32) for places in (here, there))
-    distance = np.sqrt(np.square(a[:, :1] - b[:, 0]) + np.square(a[:, 1:] - b[:, 1]))
+    core, mem = b.T.copy()
+    distance = np.sqrt(np.square(a[:, :1] - core) + np.square(a[:, 1:] - mem))
     correlation: Singles = (1 + distance) * np.exp(-distance)
     return correlation
 
@@ -111,10 +112,10 @@ def _smooth(here: Floats, there: Floats) -> Singles:
 class _Process:
     """The Gaussian process on one table."""
 
-    bend: Floats  # variances, for time and for power
+    bend: Singles  # variances, for time and for power
     level: Floats
     noise: Floats
-    factors: Floats  # the part of the covariance that has low rank
+    factors: Singles  # the part of the covariance that has low rank
     from_stock: Floats  # the variance of each pair's difference from stock
 
 
@@ -126,7 +127,8 @@ def _process(prior: Prior, table: ClockTable) -> _Process:
     factors = np.concatenate((MODES * prior.modes, BEYOND * np.tile(prior.beyond, (2, 1, 1))), axis=1)
     from_stock = 2 * bend * (1 - _smooth(prior.place[stock : stock + 1], prior.place)) + 2 * noise
     from_stock += np.square(factors - factors[..., stock : stock + 1]).sum(axis=1)
-    return _Process(bend[..., None], np.square([TIME_LEVEL, level])[:, None, None], noise, factors, from_stock)
+    levels = np.square([TIME_LEVEL, level])[:, None, None]
+    return _Process(bend[..., None].astype(np.float32), levels, noise, factors.astype(np.float32), from_stock)
 
 
 def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings | None) -> Posterior:
@@ -138,11 +140,12 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
         among = process.bend * _smooth(place, place) + factors @ factors.transpose(0, 2, 1) + process.level
         among += (readings.variances + process.noise)[..., None] * np.eye(count)
         whiten = np.linalg.inv(np.linalg.cholesky(among))
-        across = process.bend * _smooth(place, prior.place) + factors @ process.factors
+        across = process.bend * _smooth(place, prior.place)
+        across += factors.astype(np.float32) @ process.factors
         listed = np.flatnonzero(readings.lower == readings.upper)
         across[:, listed, readings.lower[listed]] += process.noise
         at_stock = whiten @ (across[..., stock : stock + 1] + process.level)
-        gain = (whiten @ (across - across[..., stock : stock + 1])).astype(np.float32)
+        gain = whiten.astype(np.float32) @ (across - across[..., stock : stock + 1])
 
         gap = readings.values - readings.at(mean)
         present = readings.present
@@ -150,7 +153,8 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
         gap[0] -= offset
         surprise = whiten @ (gap * present)[..., None]
         seen = (whiten @ readings.at(basis).transpose(0, 2, 1)).astype(np.float32)
-        misfit = surprise.astype(np.float32) - seen @ coordinates
+        misfit = seen @ coordinates
+        misfit -= surprise.astype(np.float32)
         chi2 = np.einsum("onk,onk->ok", misfit, misfit)
         freedom = TAILS + np.maximum(present.sum(axis=1) - (1, 0), 0)
         log_likelihood = (-0.5 * freedom).astype(np.float32) @ np.log(TAILS + chi2)
@@ -159,8 +163,9 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
 
         scale = (TAILS + chi2 @ weights) / freedom
         variance = np.maximum(variance - np.einsum("onj,onj->oj", gain, gain), 0) * scale[:, None]
-        mean = mean + (surprise.transpose(0, 2, 1) @ (gain + at_stock))[:, 0] + [[offset], [0]]
-        basis = basis - seen.transpose(0, 2, 1) @ (gain + at_stock.astype(np.float32))
+        gain += at_stock
+        mean = mean + (surprise.transpose(0, 2, 1).astype(np.float32) @ gain)[:, 0] + [[offset], [0]]
+        basis = basis - seen.transpose(0, 2, 1) @ gain
 
     heavy = np.flatnonzero(weights > 1e-6)
     share, flat = weights[heavy].astype(np.float32), coordinates.reshape(2 * RANK, -1).take(heavy, axis=1)

@@ -24,6 +24,7 @@ INVENTED_WEIGHT = 3.0  # of them all, against one GPU's applications
 MICRO_WEIGHT = 0.3  # of a GPU's micro-benchmarks together, against its applications together
 OWN_WEIGHT = 60.0  # of the GPU's own kernels, against those of one other GPU
 SHAPE_SPREAD = 0.15  # how far the logarithm of a kernel's memory time over its core time moves between GPUs
+STREAM_RATIO, STREAM_RATIO_SD = 0.55, 0.2  # that logarithm for a stream: it slows below about 60% of the top clock
 SAME_ARCHITECTURE = 4.0
 KNEE_SPREAD, SUPPLY_SPREAD, GAIN_SPREAD = 0.03, 0.3, 0.04
 KNEE_MHZ = {"hopper": 1260}  # where the idle power of an H100 starts to climb; it has no public sweep
@@ -77,6 +78,7 @@ class Prior:
     weights: Floats
     traits: Singles  # a row for each of TRAITS
     dram_util: Singles
+    stream_like: Floats  # the likelihood of each curve for a kernel that only streams memory
     forests: tuple[Forest, ...]
 
 
@@ -176,5 +178,6 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
         weights=weights / weights.sum(),
         traits=np.ascontiguousarray(traits.T, dtype=np.float32),
         dram_util=dram_util.astype(np.float32),
+        stream_like=np.where(is_own, 1, np.exp(-0.5 * np.square((shapes[:, 0] - STREAM_RATIO) / STREAM_RATIO_SD))),
         forests=tuple(_forests(chips)),
     )

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+from made_up import write_sweep
+
+from clfreq import catalog
+from clfreq.cli import main
+from clfreq.errors import InputError
+from clfreq.features import FEATURES
+from clfreq.policy import POLICIES
+from clfreq.prediction import predict
+
+SOURCE = """
+#ifndef SCALE
+#define SCALE 1.5f
+#endif
+__kernel void loop(__global const float *in, __global float *out, int n) {
+    float x = in[get_global_id(0)];
+    for (int k = 0; k < n; k++) x = x * SCALE + 0.5f;
+    out[get_global_id(0)] = x;
+}
+__kernel void copy(__global const float *in, __global float *out) { out[get_global_id(0)] = in[get_global_id(0)]; }
+"""
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    (tmp_path / "kernel.cl").write_text(SOURCE)
+    return str(tmp_path / "kernel.cl")
+
+
+@pytest.fixture
+def run(capfd):
+    def kernels(*arguments):
+        assert main(["predict", *map(str, arguments), "--json"]) == 0
+        printed = json.loads(capfd.readouterr().out)
+        assert printed["format"] == 1
+        return printed["kernels"]
+
+    return kernels
+
+
+@pytest.mark.parametrize("model", ["default", "paper"])
+def test_json_and_python_give_the_same(kernel, run, model):
+    printed = run(kernel, "--gpu", "v100-sxm2", "--model", model)
+    assert printed == [found.to_dict() for found in predict(SOURCE, "v100-sxm2", model=model)]
+    assert [found["name"] for found in printed] == ["loop", "copy"]
+    for found in printed:
+        assert tuple(found["features"]) == FEATURES and sum(found["features"].values()) == pytest.approx(1)
+        points = {(point["core_mhz"], point["mem_mhz"]): point for point in found["points"]}
+        assert tuple(points) == catalog.named("v100-sxm2").pairs and found["basis"] == "trained"
+        assert tuple(found["choices"]) == POLICIES
+        assert all(points[choice["core_mhz"], choice["mem_mhz"]]["pareto"] for choice in found["choices"].values())
+
+
+@pytest.mark.parametrize("gpu", ["gtx-titan-x", "v100-sxm2", "a100-sxm4", "h200"])
+def test_the_loop_count_changes_the_clocks(gpu):
+    short, long = (predict(SOURCE, gpu, global_size=1 << 24, args={"n": n}) for n in (1, 1024))
+    assert short[0].features == long[0].features
+    assert all(short[0].choices[policy] != long[0].choices[policy] for policy in ("greenest", "balanced"))
+    assert short[1] == long[1]
+
+
+def test_flags_reach_the_analysis_and_the_policies(kernel, run):
+    launch = kernel, "--gpu", "h100-sxm", "--global", "4096,4096", "--arg", "n=1024"
+    free, capped = run(*launch)[0], run(*launch, "--max-slowdown", "2%", "--options", "-DSCALE=sin(x)")[0]
+    assert free["features"]["sf"] == 0 < capped["features"]["sf"]
+    assert free["choices"]["greenest"]["core_mhz"] < 1600 < 1900 < capped["choices"]["greenest"]["core_mhz"]
+
+
+def test_rows_of_features_refined_by_measurements(tmp_path, run):
+    pytest.importorskip("matplotlib")
+    folder = write_sweep(tmp_path / "sweep", micro=0, apps=2)
+    (folder / "workloads.csv").write_text("workload\napp-a\napp-b\nunmeasured\n")
+    files = "--workloads", folder / "workloads.csv", "--gpu", folder / "device.json", "--observed", folder / "sweep.csv"
+    computes, streams, unmeasured = run(*files, "--plot", tmp_path / "fronts.png")
+    assert [found["basis"] for found in (computes, streams, unmeasured)] == ["measured", "measured", "extrapolated"]
+    assert [found["choices"]["balanced"]["mem_mhz"] for found in (computes, streams)] == [1000, 3000]
+    low, high = computes["points"][0]["speedup_interval"]
+    assert low < 0.4 < high < 0.42
+    assert (tmp_path / "fronts.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_says_that_it_is_predicted(kernel, capsys):
+    assert main(["predict", kernel, "--gpu", "h200"]) == 0
+    text = capsys.readouterr().out
+    assert "loop on NVIDIA H200: predicted, extrapolated" in text
+    assert all(text.count(policy) == 2 for policy in POLICIES)
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["--gpu", "voodoo2"], "unknown GPU"),
+        (["--arg", "m=1"], "no scalar argument 'm'"),
+        (["--arg", "n"], "NAME=NUMBER"),
+        (["--global", "0"], "positive whole numbers"),
+        (["--max-slowdown", "5"], "percentage"),
+        (["--model", "best"], "not default, paper or a file"),
+        (["--model", __file__], "not a clfreq model"),
+        (["--plot", "fronts.doc"], ".png"),
+        (["--workloads", "rows.csv"], "either"),
+        (["--observed", "absent.csv"], "cannot read"),
+    ],
+)
+def test_bad_input_gets_one_line(kernel, capfd, arguments, cause):
+    assert main(["predict", kernel, "--gpu", "t4", *arguments]) == 2
+    out, err = capfd.readouterr()
+    assert not out and err.count("\n") == 1 and cause in err
+
+
+def test_a_bad_kernel_raises():
+    with pytest.raises(InputError, match="undeclared"):
+        predict("__kernel void k() { x = 1; }", "t4")

@@ -1,0 +1,127 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from made_up import time_and_power, write_sweep
+
+from clfreq import catalog
+from clfreq.cli import main
+from clfreq.errors import InputError
+from clfreq.features import shares
+from clfreq.model import default, library
+from clfreq.model.evidence import Evidence
+from clfreq.training import embed
+from clfreq.training.default import family
+
+SAMPLES = Path(__file__).parent / "samples"
+SHARED = Path(__file__).parents[2] / "shared"
+COMPUTES = Evidence(shares({"float_add": 1}))
+
+
+def predict(folder, choice="default", evidence=COMPUTES):
+    table = catalog.lookup(folder)
+    return library.find(table, choice).predict(evidence, table)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_sweep(tmp_path / "sweep")
+
+
+def test_a_trained_model_is_found_and_predicts_better(folder):
+    before = predict(folder)
+    assert main(["train", str(folder)]) == 0
+    after = predict(folder)
+    time, power = np.array([time_and_power(0, *pair) for pair in after.table.pairs]).T
+    errors = [np.abs(curve.energy * time[-1] * power[-1] / (time * power) - 1).mean() for curve in (before, after)]
+    assert (before.basis, after.basis) == ("extrapolated", "trained")
+    assert errors[1] < min(0.03, errors[0])
+    assert after.stock_power_w == pytest.approx(power[-1], rel=0.1)
+
+
+def test_the_papers_model_is_trained_and_found_apart(tmp_path):
+    pytest.importorskip("sklearn")
+    folder = write_sweep(tmp_path / "sweep", micro=4)
+    assert main(["train", str(folder), "--model", "paper", "--no-smote"]) == 0
+    assert (predict(folder, "paper").basis, predict(folder).basis) == ("trained", "extrapolated")
+
+
+def test_one_small_workload_with_counts_is_enough(tmp_path):
+    folder = write_sweep(tmp_path / "sweep", micro=0, apps=1, clocks={"3000": [900, 1200, 1500]})
+    (folder / "workloads.csv").write_text("workload,dram_bytes,fp32_ops,items,dram_util\napp-a,1e6,1e9,1e6,0.01\n")
+    assert main(["train", str(folder)]) == 0
+    curve = predict(folder, evidence=Evidence())
+    assert curve.basis == "trained" and curve.speedup[0] == pytest.approx(0.6, abs=0.08)
+
+
+def test_folders_of_one_gpu_make_one_model(tmp_path, capsys):
+    write_sweep(tmp_path / "all" / "micro", micro=4, apps=0)
+    write_sweep(tmp_path / "all" / "apps", micro=0, apps=3, clocks={"3000": [700, 1100, 1500]})
+    assert main(["train", str(tmp_path / "all"), "--output", str(tmp_path / "m.npz"), "--json"]) == 0
+    (written,) = json.loads(capsys.readouterr().out)["models"]
+    assert {"app-a", "micro-a"} <= set(library.load(Path(written["path"])).chips[0].families)
+
+
+def test_too_few_rows_are_refused(tmp_path, capfd):
+    assert main(["train", str(write_sweep(tmp_path / "sweep", clocks={"3000": [900, 1500]}))]) == 2
+    assert "3 or more clock pairs" in capfd.readouterr().err
+
+
+def test_only_the_papers_model_needs_the_extra(folder, monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "sklearn.svm", None)
+    assert (main(["train", str(folder)]), main(["train", str(folder), "--model", "paper"])) == (0, 2)
+    assert capfd.readouterr().err == "clfreq: this needs scikit-learn: pip install 'clfreq[train]'\n"
+
+
+@pytest.mark.parametrize("kind", library.KINDS)
+def test_files_of_the_first_format_still_load(folder, kind):
+    curve = predict(folder, SAMPLES / f"model-{kind}-1.npz")
+    assert curve.basis == "trained"
+    assert curve.speedup[curve.table.pairs.index((900, 3000))] == pytest.approx(0.65, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"format": 2}, "upgrade clfreq"),
+        ({"kind": "other"}, "kind 'other'"),
+        ({"chips": 2}, "damaged"),
+        ({"0.supply": np.ones(3)}, "damaged"),
+        ({"0.watts": -1.0}, "damaged"),
+        ({"0.noise": np.array([np.nan, 1])}, "not finite"),
+        ({"0.name": np.array([{}], dtype=object)}, "damaged"),
+    ],
+)
+def test_a_changed_model_file_is_refused(tmp_path, change, message):
+    with np.load(SAMPLES / "model-default-1.npz") as stored:
+        np.savez(tmp_path / "m.npz", **{**stored, **change})
+    with pytest.raises(InputError, match=message):
+        library.load(tmp_path / "m.npz")
+
+
+def test_a_damaged_model_in_the_cache_costs_one_line(folder, capfd):
+    path = library.fitted_path("Made-up 9000", "default")
+    path.parent.mkdir(parents=True)
+    shutil.copy(SAMPLES / "model-default-1.npz", path)
+    assert predict(folder).basis == "trained"
+    path.write_bytes(path.read_bytes()[:2000])
+    assert predict(folder).basis == "extrapolated"
+    assert capfd.readouterr().err.count("; using the embedded model\n") == 1
+
+
+def test_families():
+    assert family("Sobel3") == family("Sobel7") != family("SobolQRNG")
+    assert family("VectorAddition_fp64") == family("vectorAdd")
+    assert family("2mm") == family("gemm") and family("BlackScholes") == family("blackscholes")
+    assert family("knn_4096") == family("knn_65536") != family("kmeans_4096")
+
+
+@pytest.mark.skipif(not (SHARED / "sweeps").is_dir(), reason="needs the measured sweeps in ../shared")
+def test_the_embedded_model_is_what_training_gives():
+    fresh = embed.fit_default(SHARED / "sweeps", SHARED / "power-curves")
+    for new, old in zip(fresh.chips, default.embedded().chips, strict=True):
+        assert new.name == old.name
+        assert new.supply == pytest.approx(old.supply, abs=1e-3) and new.bias == pytest.approx(old.bias, abs=5e-3)
