@@ -46,7 +46,8 @@ class Launch:
 
     kind: Kind
     size: float = 1.0
-    guess_s: float | None = None  # from a launch that did not run at stock
+    _watched_s: float = 0.0
+    _watches: int = 0
     _at_stock: Duration = field(default_factory=Duration)
     _era: int = 0
 
@@ -59,7 +60,16 @@ class Launch:
         own, shared = self._at_stock, self.kind.at_stock
         if own.launches and self._era == self.kind.era:
             return max(own.total_s / own.launches, LEAST_S)
-        return max(shared.total_s / shared.launches * self.size if shared.launches else self.guess_s or 0, LEAST_S)
+        return max(shared.total_s / shared.launches * self.size if shared.launches else self.watched_s, LEAST_S)
+
+    @property
+    def watched_s(self) -> float:
+        """The mean of its durations at any clocks. Polling makes one coarse, but does not bias them."""
+        return self._watched_s + LEAST_S
+
+    def watched(self, took_s: float) -> None:
+        self._watches += 1
+        self._watched_s += (max(took_s, 0) - self._watched_s) / min(self._watches, 64)
 
     def ran_at_stock(self, total_s: float, launches: int) -> None:
         if self._era != self.kind.era:

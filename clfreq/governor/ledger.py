@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from clfreq.governor.subject import Budget
 from clfreq.model.pareto import TOP_SPEED_MARGIN
 from clfreq.policy import Policy
 
 AIM = 0.97  # of the cap
-SPEND_OVER_S = 3.0  # at least; time in hand is spent, and a debt repaid, over this long
-OVERDRAFT = 0.004  # of the run so far, which a wrong prediction may cost beyond the cap
+OVERDRAFT = 0.002  # of the run so far, which a wrong prediction may cost beyond the cap
 
 
-def _cap(policy: Policy) -> float | None:
+def cap_of(policy: Policy) -> float | None:
     return min(policy.cap or 1, TOP_SPEED_MARGIN) if policy.name == "fastest" and policy.cap != 0 else policy.cap
 
 
@@ -24,17 +22,23 @@ class Ledger:
         self._expected_s = 0.0  # the loss that the model expects; it guards against a stale baseline
         self._allowed_s = 0.0
 
-    def add(self, policy: Policy, stock_s: float, lost_s: float = 0.0, expected_s: float = 0.0) -> None:
-        cap = _cap(policy)
+    def add(
+        self, policy: Policy, stock_s: float, lost_s: float = 0.0, expected_s: float = 0.0, doubt_s: float = 0.0
+    ) -> None:
+        """``doubt_s`` may have been lost too, since the time at stock is not known exactly."""
+        before_s = max(self.lost_s, self._expected_s)
         self.stock_s += stock_s
         self.lost_s += lost_s
         self._expected_s += expected_s
-        self._allowed_s += max(lost_s, expected_s) if cap is None else AIM * cap * stock_s
+        if (cap := cap_of(policy)) is None:
+            self._allowed_s += max(self.lost_s, self._expected_s) - before_s
+        else:
+            self._allowed_s += AIM * cap * stock_s - doubt_s
 
-    def budget(self, policy: Policy, commit_s: float) -> Budget:
-        """For a choice that cannot be checked or undone for ``commit_s``."""
-        if (cap := _cap(policy)) is None:
-            return Budget()
-        in_hand_s = self._allowed_s - max(self.lost_s, self._expected_s)
-        steady = AIM * cap + in_hand_s / max(SPEND_OVER_S, self.stock_s / 5, 2 * commit_s)
-        return Budget(steady, cap + (in_hand_s + OVERDRAFT * self.stock_s) / commit_s)
+    @property
+    def in_hand_s(self) -> float:
+        return self._allowed_s - max(self.lost_s, self._expected_s)
+
+    def room(self, cap: float, commit_s: float) -> float:
+        """The slowdown that a choice may bring, if it cannot be checked or undone for ``commit_s``."""
+        return cap + (self.in_hand_s + OVERDRAFT * self.stock_s) / commit_s

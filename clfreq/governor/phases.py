@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from clfreq.clocks import Clocks
-from clfreq.governor.card import Card
+from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind
-from clfreq.governor.subject import Subject
+from clfreq.governor.subject import TRIAL_S, Subject
 
 SHORTEST_VIEW_S, LONGEST_VIEW_S = 0.06, 8.0
-CHANGED, ALIKE = 0.45, 0.3  # the shares of time that two mixes do not have in common
+CHANGED, ALIKE, DRIFTED, APART = 0.45, 0.3, 0.2, 0.9  # the shares of time that two mixes do not have in common
 MIX_MEMORY_S = 4.0
-MAX_PHASES = 256
+MAX_PHASES, MAX_HELD = 256, 2000
 
 Mix = dict[Kind, float]
 
@@ -56,35 +57,43 @@ class Phases:
         self.lasted_s = 0.0
         self._card, self._learn = card, learn
         self._recent: deque[Piece] = deque()
-        self._recent_s = self._unchecked_s = 0.0
-        self._patience = 1.0  # widens the view while phases are too brief to follow
+        self.held_back_s = self._unchecked_s = 0.0
+        self.view_s = SHORTEST_VIEW_S  # widens while phases are too brief to follow
+        self._anchor: dict[Subject, dict[str, float]] = {}  # the mix that each phase was measured on
 
     @property
-    def held_back_from_s(self) -> float | None:
-        return self._recent[0].parts[0][1] if self._recent else None
+    def held_back_from_s(self) -> float:
+        return self._recent[0].parts[0][1] if self._recent else math.inf
 
-    def add(self, piece: Piece, switch_s: float) -> None:
-        view_s = min(max(SHORTEST_VIEW_S, switch_s) * self._patience, LONGEST_VIEW_S)
-        self._recent.append(piece)
-        self._recent_s += piece.stock_s
+    def add(self, piece: Piece) -> None:
+        view_s, recent = self.view_s, self._recent
+        recent.append(piece)
+        self.held_back_s += piece.stock_s
         self._unchecked_s += piece.stock_s
         self.lasted_s += piece.stock_s
-        if self._unchecked_s >= view_s / 4 and (self.current or self._recent_s >= view_s / 2 or len(self._recent) > 50):
+        if (
+            self._unchecked_s >= view_s / 4
+            and (self.current or self.held_back_s >= view_s / 2)
+            or len(recent) > MAX_HELD
+        ):
             self._unchecked_s = 0
             self._check(view_s)
-        while self.current and (self._recent_s - self._recent[0].stock_s >= view_s or len(self._recent) > 4000):
+        keep = MAX_HELD // 2 if len(recent) > MAX_HELD else MAX_HELD
+        while self.current and (self.held_back_s - recent[0].stock_s >= view_s or len(recent) > keep):
             self._hand_on(self.current)
 
-    def flush(self) -> None:
-        """Before a long kernel or an idle spell."""
-        if self._recent and not self.current:
-            self._enter(_sum(self._recent))
+    def flush(self, is_interrupted: bool = False) -> None:
+        """Before an idle spell, or when a long kernel interrupts: then the little that ran may be another phase."""
+        if self._recent:
+            mix = _sum(self._recent)
+            if not self.current or (is_interrupted and _distance(_shares(mix), _shares(self.current.mix)) > APART):
+                self._enter(mix)
         while self._recent and self.current:
             self._hand_on(self.current)
 
     def _hand_on(self, phase: Subject) -> None:
         piece = self._recent.popleft()
-        self._recent_s -= piece.stock_s
+        self.held_back_s -= piece.stock_s
         for kind, seconds in piece.mix.items():
             phase.mix[kind] = phase.mix.get(kind, 0) + seconds
         self._learn(phase, piece)
@@ -94,9 +103,14 @@ class Phases:
         if not phase:
             return self._enter(mix)
         if sum(phase.mix.values()) > 2 * max(MIX_MEMORY_S, view_s):
-            phase.mix = {kind: seconds / 2 for kind, seconds in phase.mix.items() if seconds > 1e-4}
+            least_s = 1e-4 * max(phase.mix.values())
+            phase.mix = {kind: seconds / 2 for kind, seconds in phase.mix.items() if seconds > least_s}
         old, new = _shares(phase.mix), _shares(mix)
-        if self._recent_s < view_s / 2 or _distance(new, old) < CHANGED:
+        phase.trial_s = max(TRIAL_S, 2 * view_s)
+        if phase.has_measured(STOCK) and _distance(old, self._anchor.setdefault(phase, old)) > DRIFTED:
+            phase.restart()
+            del self._anchor[phase]
+        if self.held_back_s < view_s / 2 or _distance(new, old) < CHANGED:
             return None
         # The change came where the pieces from there on look most like the new mix and least like the old.
         likeness = {key: (share - old.get(key, 0)) / (share + old.get(key, 0)) for key, share in new.items()}
@@ -109,24 +123,25 @@ class Phases:
         for _ in range(first):
             self._hand_on(phase)
         if self.lasted_s < 2.5 * view_s and sum(phase.spent.values()) + len(self.known) > 1.5:
-            self._patience = min(self._patience * 1.5, LONGEST_VIEW_S / SHORTEST_VIEW_S)
+            self.view_s = min(view_s * 1.5, LONGEST_VIEW_S)
         elif self.lasted_s > 10 * view_s:
-            self._patience = max(self._patience / 2, 1)
+            self.view_s = max(view_s / 2, SHORTEST_VIEW_S)
         return self._enter(_sum(self._recent))
 
     def _enter(self, mix: Mix) -> None:
         shares = _shares(mix)
-        self.lasted_s = self._recent_s
+        self.lasted_s = self.held_back_s
         self.current = min(self.known, key=lambda phase: _distance(shares, _shares(phase.mix)), default=None)
         if self.current and _distance(shares, _shares(self.current.mix)) < ALIKE:
             return
         self.current = Subject(self._card, mix, is_phase=True)
-        remembered = [profile for kind in mix for profile in kind.profile.get("phases", ())]
+        remembered = [profile for kind in mix if not kind.era for profile in kind.profile.get("phases", ())]
         profile = min(remembered, key=lambda profile: _distance(shares, profile["mix"]), default=None)
         if profile and _distance(shares, profile["mix"]) < ALIKE:
             self.current.recall(profile)
         if len(self.known) >= MAX_PHASES:
-            self.known.remove(min(self.known, key=lambda phase: sum(phase.spent.values())))
+            self.known.remove(least := min(self.known, key=lambda phase: sum(phase.spent.values())))
+            self._anchor.pop(least, None)
         self.known.append(self.current)
 
     def profiles(self) -> Iterable[tuple[Kind, dict[str, object]]]:

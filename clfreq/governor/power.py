@@ -41,7 +41,14 @@ class Counter:
         last, self._last = self._last, (stood_s, energy_j)
         return (last[0], stood_s, energy_j - last[1]) if last and energy_j > last[1] and stood_s > last[0] else None
 
+    def hurry(self, now_s: float) -> None:
+        """Read at the next move, since something new is being measured."""
+        if self._edge_s is not None and self.read_at_s > now_s:
+            self.read_at_s -= (self.read_at_s - now_s) // PERIOD_S * PERIOD_S
+
     def _look_for_edge(self, now_s: float, energy_j: float) -> None:
+        if self._search and now_s - self._search[1] > 5 * PERIOD_S:  # the GPU went idle during the search
+            self._search = None
         began_s, before_s, before_j = self._search or (now_s, now_s, energy_j)
         self._search, self.read_at_s = (began_s, now_s, energy_j), now_s + SEARCH_EVERY_S
         if energy_j != before_j and now_s - before_s < 3 * SEARCH_EVERY_S:
@@ -93,7 +100,7 @@ class Powers:
                 shares[stay.cell] = shares.get(stay.cell, 0) + share
                 references[stay.cell] = stay.at_stock
             known = {cell: share for cell, share in shares.items() if cell}
-            if shares.get(None, 0) < 0.01 and len(known) < MAX_UNKNOWNS / 2:
+            if shares.get(None, 0) < 0.01 and 0 < len(known) < MAX_UNKNOWNS / 2:
                 known[self.idle] = max(0, 1 - sum(shares.values()))
                 power_w = energy_j / (end_s - start_s)
                 for cell in known:
@@ -122,12 +129,12 @@ class Powers:
         gain = spread / (row @ spread + (error * power_w) ** 2)
         self._mean += gain * (power_w - row @ self._mean)
         self._covariance -= np.outer(gain, spread)
-        # What counts is a power's difference from that at stock, from which a shared error, as of idle power, drops out.
+        # What counts is the difference from the power at stock, from which a shared error, as idle power's, drops out.
         places, covariance = {cell: i for i, cell in enumerate(self._unknowns)}, self._covariance
         for cell, i in places.items():
             variance, j = covariance[i, i], places.get(self._unknowns[cell] or self.idle, i)
             if cell is self._unknowns[cell] and (idle := places[self.idle]) != i:
-                variance -= covariance[i, idle] ** 2 / covariance[idle, idle]
+                variance -= covariance[i, idle] ** 2 / max(covariance[idle, idle], 1e-12)
             elif i != j:
                 variance = min(variance, variance + covariance[j, j] - 2 * covariance[i, j])
             if self._mean[i] > 0:

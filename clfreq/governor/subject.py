@@ -1,8 +1,9 @@
-"""What is learned about one long kernel, or one phase of short ones, and which clocks it should get next."""
+"""What is learned about one long kernel, or one phase of short ones, from its measurements and the model."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
@@ -13,17 +14,16 @@ from clfreq.features import FEATURES
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind
 from clfreq.model import pareto
-from clfreq.model.curve import INTERVAL_90, Curve, Floats, Mask, grid, least_speedup
+from clfreq.model.curve import Curve, Mask, grid
 from clfreq.model.evidence import Evidence, Observation, Work
-from clfreq.policy import Policy
 from clfreq.settings import Settings
 
 SCATTER = 0.02  # of one duration, until there are several
 LEAST_ERROR = 0.002
 POWER_IS_KNOWN = 0.04  # a standard error below this
 TRIAL_S, LONGEST_TRIAL_S = 0.2, 1.0  # a trial ends between these, once its power is known
-OPTIMISM = 1.0  # standard deviations by which an untried setting is given the benefit of the doubt
-WORTH_A_TRIAL, WORTH_A_MOVE, WORTH_LEAVING_STOCK = 0.01, 0.004, 0.008  # shares of the cost
+LEAST_PART = 0.2  # of a launch's time, for a setting's speed to be told from it
+MAX_CELLS = 16  # that the model is given, and that a profile keeps
 MISMATCH = 0.06
 CLAMPED = 0.03
 
@@ -56,15 +56,10 @@ class Cell:
 
     @property
     def is_measured(self) -> bool:
-        return self.actual_s >= (TRIAL_S if self.power_error < POWER_IS_KNOWN else LONGEST_TRIAL_S)
+        return self.has_lasted(TRIAL_S)
 
-
-@dataclass(frozen=True)
-class Budget:
-    """The slowdown that a choice may bring: ``steady`` as it is expected, ``worst`` if the model is wrong."""
-
-    steady: float = math.inf
-    worst: float = math.inf
+    def has_lasted(self, trial_s: float) -> bool:
+        return self.actual_s >= (trial_s if self.power_error < POWER_IS_KNOWN else max(trial_s, LONGEST_TRIAL_S))
 
 
 def blend(mix: dict[Kind, float]) -> tuple[Evidence, float]:
@@ -92,40 +87,79 @@ class Subject:
         self.reason = "measuring at stock"
         self.spent: dict[Clocks, float] = {}  # seconds in this run, by setting
         self.trials = 0
+        self.trial_s = TRIAL_S
         self.remembered = False
         self._stock: Clocks | None = None
         self._tolerance = MISMATCH
         self._curve: tuple[object, Curve] | None = None
 
     def cell(self, setting: Clocks) -> Cell:
-        return self.cells.setdefault(setting, Cell())
+        return self.cells.get(setting) or self.cells.setdefault(setting, Cell())
+
+    def has_measured(self, setting: Clocks) -> bool:
+        return setting in self.cells and self.cells[setting].has_lasted(self.trial_s)
+
+    @property
+    def has_baseline(self) -> bool:
+        return all(kind.at_stock.launches for kind in self.mix)
+
+    @property
+    def baseline_error(self) -> float:
+        """The relative standard error of the time at stock, from the scatter of the best known setting."""
+        stock, best = self.cells.get(STOCK), max(self.cells.values(), key=lambda cell: cell.pieces, default=None)
+        return min(best.scatter / math.sqrt(stock.pieces), SCATTER) if best and stock and stock.pieces else SCATTER
 
     def reached(self, setting: Clocks, core_mhz: int, mem_mhz: int | None) -> None:
         cell = self.cell(setting)
-        cell.reached_mhz = core_mhz if cell.reached_mhz is None else 0.9 * cell.reached_mhz + 0.1 * core_mhz
+        before_mhz = cell.reached_mhz or core_mhz
+        cell.reached_mhz = before_mhz + (core_mhz - before_mhz) * (0.02 if cell.pieces else 0.2)
         if setting == STOCK and (not self._stock or abs(self._stock.core_mhz / cell.reached_mhz - 1) > CLAMPED):
             self._stock = self.card.stock = self.card.stock_near(cell.reached_mhz, mem_mhz)
             self.card.stock_is_known = True
 
-    def timed(self, setting: Clocks, actual_s: float, stock_s: float) -> None:
-        """One more duration. If the recent ones disagree with those before them, everything is learned anew."""
+    def timed(self, parts: Sequence[tuple[Clocks, float, float]], stock_s: float) -> None:
+        """Work that takes ``stock_s`` at stock ran at these settings, from and to these times.
+
+        Of several settings, the least known one is measured, by what the others leave over.
+        """
+        spent: dict[Clocks, float] = {}
+        for setting, from_s, to_s in parts:
+            spent[setting] = spent.get(setting, 0) + to_s - from_s
+        if len(spent) == 1:
+            return self._add(setting, spent[setting], stock_s, 1)
+        doubts = self._latest.speedup_sd
+        told = [one for one in spent if spent[one] >= min(LEAST_PART, 1 / len(spent)) * sum(spent.values()) * 0.99]
+        setting = max(told, key=lambda one: spent[one] * (doubts[self.index(one)] + LEAST_ERROR))
+        if not self.has_measured(STOCK) and spent.get(STOCK, 0) > 0.6 * sum(spent.values()):
+            setting = STOCK
+        left_s = stock_s - sum(spent[other] * self.speedup(other) for other in spent if other != setting)
+        if left_s > 0.1 * spent[setting]:
+            self._add(setting, spent[setting], left_s, (left_s / stock_s) ** 2)
+        return None
+
+    def _add(self, setting: Clocks, actual_s: float, stock_s: float, pieces: float) -> None:
+        """If the recent durations disagree with those before them, everything is learned anew."""
         cell, ratio = self.cell(setting), actual_s / stock_s
-        weight = min(0.5, max(stock_s, actual_s) / 0.4)
+        weight = min(0.5, max(stock_s, actual_s) / (2 * self.trial_s)) * pieces
         cell.recent += weight * (ratio - cell.recent) if cell.pieces else ratio - cell.recent
-        if cell.pieces >= 3 and cell.actual_s >= 2 * TRIAL_S:
+        if cell.pieces >= 3 and cell.actual_s >= 2 * self.trial_s:
             noise = 4 * cell.scatter * math.sqrt(weight / 2 + 1 / cell.pieces)
             if abs(cell.recent / cell.ratio - 1) > max(self._tolerance, noise):
                 return self._relearn()
         cell.stock_s += stock_s
         cell.actual_s += actual_s
         cell.squares += stock_s * ratio**2
-        cell.pieces += 1
+        cell.pieces += pieces
+        return None
 
     def _relearn(self) -> None:
         for kind in self.mix:
             kind.forget()
-        self.cells, self.target, self.trials, self.remembered = {}, STOCK, 0, False
+        self.restart()
         self._tolerance *= 1.3  # or a kernel whose time drifts would never be left in peace
+
+    def restart(self) -> None:
+        self.cells, self.target, self.trials, self.remembered, self._curve = {}, STOCK, 0, False, None
 
     @property
     def stock(self) -> Clocks:
@@ -133,8 +167,10 @@ class Subject:
 
     def curve(self, host_w: float) -> Curve:
         """Computed again only when a measurement has become markedly surer."""
-        cells = self.cells.items()
-        state = [(s, int(math.log(c.pieces + 1, 1.6)), int(math.log(c.power_error, 1.3))) for s, c in cells]
+        cells = sorted(sorted(self.cells.items(), key=lambda item: (item[0] != STOCK, -item[1].actual_s))[:MAX_CELLS])
+        state = [
+            (s, c.pieces and int(math.log(c.pieces, 1.6)) + 99, int(math.log(c.power_error, 1.3))) for s, c in cells
+        ]
         if not self._curve or self._curve[0] != (state, self.stock, host_w):
             evidence, stock_s = blend(self.mix)
             seen = []
@@ -149,13 +185,19 @@ class Subject:
             self._curve = (state, self.stock, host_w), curve
         return self._curve[1]
 
+    @property
+    def _latest(self) -> Curve:
+        return self._curve[1] if self._curve else self.curve(0)
+
+    def speedup(self, setting: Clocks) -> float:
+        """By the curve as it was last computed, which is cheap enough for every launch."""
+        return 1.0 if setting == STOCK else float(self._latest.speedup[self.index(setting)])
+
     def index(self, setting: Clocks) -> int:
-        return self.card.index[self.stock if setting == STOCK else setting]
+        pair = self.stock if setting == STOCK else setting
+        return self.card.index[pair if pair in self.card.index else self.card.table.nearest(*pair)]
 
-    def _wish(self, pair: Clocks) -> Clocks:
-        return STOCK if pair == self.stock else pair
-
-    def _reachable(self) -> Mask:
+    def reachable(self) -> Mask:
         """A clock that a power cap or the driver did not let the GPU reach is not asked for again."""
         allowed, cores = self.card.allowed.copy(), grid(self.card.table)[:, 0]
         for setting, cell in self.cells.items():
@@ -170,68 +212,12 @@ class Subject:
         """The policy's choice on what is known now, with no trial and no slowdown saved up."""
         if settings.clocks:
             return self.card.fixed(*settings.clocks)
-        return self._wish(pareto.choose(self.curve(settings.host_w), settings.policy, self._reachable()))
-
-    def fits(self, settings: Settings, budget: Budget) -> Mask:
-        curve = self.curve(settings.host_w)
-        expected = 1 / curve.speedup - 1
-        physical = np.maximum(least_speedup(curve.table) ** -pareto.STEEPEST - 1, expected)
-        worst = np.minimum(np.exp(INTERVAL_90 * curve.speedup_sd) / curve.speedup - 1, physical)
-        fit: Mask = self._reachable() & (expected <= budget.steady) & (worst <= budget.worst)
-        fit[self.index(STOCK)] = True
-        return fit
-
-    def costs(self, settings: Settings) -> Floats:
-        """What the policy wants least of, relative to stock."""
-        curve = self.curve(settings.host_w)
-        cost: Floats = curve.energy / curve.speedup ** pareto.TIME_EXPONENT.get(settings.policy.name, 0)
-        return cost
-
-    def plan(self, settings: Settings, budget: Budget) -> None:
-        """Set ``target``: stock until that is measured, then the best setting, or one that may turn out better."""
-        if not self.cell(STOCK).is_measured:
-            self.target, self.reason = STOCK, "measuring at stock"
-            return
-        fit, held = self.fits(settings, budget), self.index(self.target)
-        if fit[held] and not self.cell(self.target).is_measured:
-            return
-        curve, cost, pairs = self.curve(settings.host_w), self.costs(settings), self.card.table.pairs
-        if settings.policy.name == "fastest":
-            self.target, self.reason = self._wish(pareto.choose(curve, Policy("fastest"), fit)), "as fast as any"
-            return
-        best = int(np.argmin(np.where(fit, cost, np.inf)))
-        if cost[best] > 1 - WORTH_LEAVING_STOCK:
-            best = self.index(STOCK)
-        elif fit[held] and cost[held] - cost[best] < WORTH_A_MOVE:
-            best = held
-        hope = np.where(fit, cost * np.exp(-OPTIMISM * curve.energy_sd), np.inf)
-        hope[[self.index(setting) for setting, cell in self.cells.items() if cell.is_measured]] = np.inf
-        trial = int(np.argmin(hope))
-        if self._trial_pays(cost[best] - hope[trial], cost[trial] - cost[best]):
-            self.target, self.reason = self._wish(pairs[trial]), "trying these clocks"
-            self.trials += 1
-            return
-        self.target = self._wish(pairs[best])
-        limited = cost[np.where(self._reachable())].min(initial=np.inf) < cost[best] - WORTH_A_TRIAL
-        if limited:
-            self.reason = "held by the slowdown limit"
-        else:
-            self.reason = "nothing to gain" if self.target == STOCK else f"least cost under {settings.policy.name}"
-
-    def _trial_pays(self, hoped_gain: float, expected_loss: float) -> bool:
-        """Work that has gone on for long is expected to go on for as long again."""
-        so_far_s = sum(cell.actual_s for cell in self.cells.values())
-        trial_s = max(2 * TRIAL_S, min(cell.actual_s for cell in self.cells.values() if cell.is_measured) / 2)
-        chance = 0.2  # that the hope comes true
-        return (
-            hoped_gain > WORTH_A_TRIAL
-            and self.trials < 1 + math.log2(1 + so_far_s / trial_s)
-            and chance * hoped_gain * (so_far_s + 5) > expected_loss * trial_s
-        )
+        pair = pareto.choose(self.curve(settings.host_w), settings.policy, self.reachable())
+        return STOCK if pair == self.stock else pair
 
     def to_profile(self) -> dict[str, Any]:
         cells = [{"setting": list(s), **asdict(cell)} for s, cell in self.cells.items() if cell.is_measured]
-        return {"stock": list(self.stock), "cells": sorted(cells, key=lambda cell: -cell["actual_s"])[:16]}
+        return {"stock": list(self.stock), "cells": sorted(cells, key=lambda cell: -cell["actual_s"])[:MAX_CELLS]}
 
     def recall(self, profile: dict[str, Any]) -> None:
         """Earlier runs count for no more than a few seconds, so that this one can overrule them."""

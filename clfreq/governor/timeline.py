@@ -9,7 +9,7 @@ from clfreq.clocks import Clocks
 from clfreq.governor.card import STOCK
 
 USUAL_SWITCH_S = 0.005
-LONGEST_SETTLING_S = 0.6
+LONGEST_SETTLING_S, LONGEST_SWITCH_S = 0.6, 2.0
 
 
 class Timeline:
@@ -19,6 +19,7 @@ class Timeline:
         self._changes: deque[tuple[float, Clocks]] = deque([(-math.inf, STOCK)], maxlen=1024)
         self._costs: deque[float] = deque(maxlen=5)
         self._began_s = 0.0
+        self._exact_s = 0.0  # the cost, once a clock was seen to arrive just where it was asked to
         self._sample: tuple[float, Clocks | None] = (0.0, None)
         self._before: Clocks | None = None
 
@@ -41,12 +42,18 @@ class Timeline:
         last_s, self._sample = self._sample[0], (now_s, reached)
         if not self.is_settling:
             return
-        moved = reached is None or reached == self.asked or reached != self._before
-        if moved or now_s - self._began_s > min(LONGEST_SETTLING_S, 4 * self.switch_s if self._costs else math.inf):
-            self._changes.append(((last_s + now_s) / 2, self.asked))
-        if moved:
-            self._costs.append((last_s + now_s) / 2 - self._began_s)
+        at_s = max((last_s + now_s) / 2, self._changes[-1][0])
+        took_s, is_exact = at_s - self._began_s, reached == self.asked != self._before
+        # A power cap, or an idle spell, also moves the clock. That is not taken for a switch which is not yet due.
+        moved = is_exact or reached is None or (reached != self._before and took_s >= 0.7 * self._exact_s)
+        if moved or took_s > min(LONGEST_SETTLING_S, 2 * self.switch_s + 0.02 if self._costs else math.inf):
+            self._changes.append((at_s, self.asked))
+        if is_exact or (moved and not self._exact_s):
+            if is_exact and not self._exact_s:
+                self._costs.clear()
+            self._costs.append(min(max(took_s, 1e-4), LONGEST_SWITCH_S))
             self.switch_s = sorted(self._costs)[len(self._costs) // 2]
+            self._exact_s = self.switch_s if is_exact else 0
 
     def split(self, start_s: float, end_s: float) -> list[tuple[Clocks, float, float]]:
         parts = []
