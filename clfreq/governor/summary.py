@@ -13,6 +13,7 @@ from clfreq.clocks import Clocks
 from clfreq.errors import ControlError
 from clfreq.governor.card import STOCK
 from clfreq.governor.job import Job
+from clfreq.governor.kinds import Kind
 from clfreq.governor.slots import Slot
 from clfreq.governor.station import Station
 from clfreq.governor.subject import Subject, blend
@@ -23,6 +24,7 @@ from clfreq.settings import Settings
 
 Entry = dict[str, Any]
 CURVE_POINTS, KERNELS_WITH_CURVES = 48, 100
+MOSTLY = 0.75  # of the time away from stock; the saving rests on measurements if the kernels that took it have some
 UNSETTLED = ("measuring at stock", "trying these clocks")
 
 
@@ -36,14 +38,26 @@ def _label(subject: Subject) -> str:
     return " + ".join(names[:3]) + (f" + {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _choice(subject: Subject, settings: Settings) -> tuple[Clocks, str]:
+def _choice(subject: Subject, station: Station, settings: Settings) -> tuple[Clocks, str]:
+    """What the governor settled on, or else what it would choose now, and why that is not in force."""
+    has_moved = any(setting != STOCK for setting in subject.spent)
+    if not (has_moved or subject.cells.keys() - {STOCK} or settings.clocks or any(map(_is_analysed, subject.mix))):
+        return STOCK, "not analysed"
+    if not has_moved and not _is_controlled(station):
+        return subject.best(settings), "not controlled" if settings.mode == "control" else "observing only"
     if subject.reason not in UNSETTLED:
         return subject.target, subject.reason
     if settings.clocks:
         return subject.best(settings), "CLFREQ_CLOCKS"
-    was_used = any(setting != STOCK for setting in subject.spent)
-    why = "observing only" if settings.mode != "control" else "still learning" if was_used else "too brief to switch"
-    return subject.best(settings), why
+    return subject.best(settings), "still learning" if has_moved else "too brief to switch"
+
+
+def _is_analysed(kind: Kind) -> bool:
+    return bool(kind.evidence.shares)
+
+
+def _is_controlled(station: Station) -> bool:
+    return station.is_open and not station.failure and not station.standing_down
 
 
 def _measured(subject: Subject, setting: Clocks) -> Entry:
@@ -73,8 +87,8 @@ def _points(curve: Curve, chosen: int) -> list[list[float]]:
     ]
 
 
-def _decision(subject: Subject, settings: Settings, with_curve: bool) -> Entry:
-    setting, reason = _choice(subject, settings)
+def _decision(subject: Subject, station: Station, settings: Settings, with_curve: bool) -> Entry:
+    setting, reason = _choice(subject, station, settings)
     chosen, curve = subject.index(setting), subject.curve(settings.host_w)
     prior = subject.card.predict(blend(subject.mix)[0], subject.stock, settings.host_w)
     energy, spread = float(curve.energy[chosen]), math.exp(INTERVAL_90 * float(curve.energy_sd[chosen]))
@@ -98,7 +112,7 @@ def _decision(subject: Subject, settings: Settings, with_curve: bool) -> Entry:
     }
 
 
-def _kernel(slots: list[Slot], homes: dict[object, Subject], phases: list[Subject], with_curve: bool) -> Entry:
+def _kernel(slots: list[Slot], homes: dict[Kind, Subject], phases: list[Subject], with_curve: bool) -> Entry:
     main = max(reversed(slots), key=lambda slot: (slot.station is not None, _busy_s(slot), slot.launches))
     program, kernel = main.program, main.program.kernel(main.name)
     entry: Entry = {
@@ -118,9 +132,7 @@ def _kernel(slots: list[Slot], homes: dict[object, Subject], phases: list[Subjec
         subject = homes.get(kind) or Subject(station.card, {kind: 1.0}, is_phase=False)
         if settings.switch == "launch" and not subject.spent:
             subject = station.each.choose(kind, settings)
-        if not kernel and not subject.remembered and set(subject.spent) <= {STOCK} and not settings.clocks:
-            subject.target, subject.reason = STOCK, "not analysed"
-        entry |= _decision(subject, settings, with_curve)
+        entry |= _decision(subject, station, settings, with_curve)
         entry["phase"] = phases.index(subject) if subject.is_phase else None
     timed = sum(slot.timed for slot in slots)
     if total_s := sum(map(_busy_s, slots)):
@@ -135,25 +147,27 @@ def _busy_s(slot: Slot) -> float:
 
 def _savings(station: Station, totals: Entry) -> Entry:
     """Against a run at stock that did not take place, so these are estimates even where they rest on measurements."""
-    saved_j = doubt_j = lost_s = 0.0
-    mean_w = totals["energy_j"] / totals["time_s"] if totals["energy_j"] and totals["time_s"] else None
+    saved_j = doubt_j = away_s = compared_s = 0.0
+    lost_s = station.auto.ledger.lost_s
+    mean_w = (totals["energy_j"] or 0) / max(totals["time_s"], 1e-9)
+    outside_ledger = set(station.each.kernels.values())
     for subject in _subjects(station):
-        for setting, spent_s in subject.spent.items():
-            if setting != STOCK:
-                curve, i = subject.curve(0), subject.index(setting)
-                at_stock_j = (
-                    spent_s * curve.speedup[i] * ((curve.basis == "measured" and curve.stock_power_w) or mean_w or 0)
-                )
-                saved_j += float(at_stock_j * (1 - curve.energy[i]))
-                doubt_j += float(at_stock_j * curve.energy[i] * INTERVAL_90 * curve.energy_sd[i])
-                lost_s += float(spent_s * (1 - curve.speedup[i]))
-    is_measured = not any(subject.spent for subject in station.each.kernels.values())
-    lost_s = station.auto.ledger.lost_s if is_measured else lost_s
+        was_compared = any("energy" in _measured(subject, setting) for setting in subject.cells.keys() - {STOCK})
+        for setting in subject.spent.keys() - {STOCK}:
+            curve, i, spent_s = subject.curve(0), subject.index(setting), subject.spent[setting]
+            cell = subject.cells.get(setting)
+            used_j = spent_s * ((cell and cell.is_measured and cell.power_w) or mean_w)
+            at_stock_j = used_j / float(curve.energy[i])
+            saved_j += at_stock_j - used_j
+            doubt_j += at_stock_j * INTERVAL_90 * float(curve.energy_sd[i])
+            lost_s += spent_s * (1 - float(curve.speedup[i])) * (subject in outside_ledger)
+            away_s += spent_s
+            compared_s += spent_s * was_compared
     return {
         "saved_j": saved_j,
         "saved_interval_j": [saved_j - doubt_j, saved_j + doubt_j],
         "slowdown": lost_s / max(totals["time_s"] - lost_s, 1e-9),
-        "savings_basis": "measured" if is_measured else "predicted",
+        "savings_basis": "measured" if compared_s >= MOSTLY * away_s else "predicted",
     }
 
 
@@ -168,7 +182,7 @@ def _gpu(station: Station) -> Entry:
         "uuid": station.gpu.uuid,
         "name": station.gpu.name,
         "simulated": station.gpu.simulated,
-        "controlled": station.is_open and not station.failure and not station.standing_down,
+        "controlled": _is_controlled(station),
         "why_not": station.failure or station.standing_down,
         "matched_by": station.matched_by,
         "stock": station.card.stock._asdict(),
@@ -183,7 +197,7 @@ def _gpu(station: Station) -> Entry:
 def summarise(job: Job, pid: int) -> Entry:
     for tap in job.taps:
         tap.count_launches()
-    homes: dict[object, Subject] = {}  # where each kind spent most of its time
+    homes: dict[Kind, Subject] = {}  # where each kind spent most of its time
     phases: list[tuple[Station, Subject]] = []
     for station in job.stations.values():
         station.auto.phases.flush()
@@ -195,7 +209,7 @@ def summarise(job: Job, pid: int) -> Entry:
     for slot in job.slots:
         if slot.launches:
             groups.setdefault((slot.program.digest, slot.name), []).append(slot)
-    busiest = sorted(groups, key=lambda key: -sum(map(_busy_s, groups[key])))[:KERNELS_WITH_CURVES]
+    busiest = set(sorted(groups, key=lambda key: -sum(map(_busy_s, groups[key])))[:KERNELS_WITH_CURVES])
     settings, numbered = job.settings, [phase for _, phase in phases]
     return {
         "format": FORMAT,
@@ -213,7 +227,7 @@ def summarise(job: Job, pid: int) -> Entry:
                 "name": _label(phase),
                 "gpu": station.gpu.uuid,
                 "time_s": sum(phase.spent.values()),
-                **_decision(phase, station.auto.settings, with_curve=False),
+                **_decision(phase, station, station.auto.settings, with_curve=False),
             }
             for station, phase in phases
         ],

@@ -1,8 +1,9 @@
-"""The report of a job: as JSON, as a table and as a page."""
+"""The report of a job: as JSON, as a table and as a page. docs/reports.md describes all three."""
 
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class Report:
         return cls({"format": FORMAT, "policy": policy, "mode": mode, "switches": 0, **lists})
 
     def to_dict(self) -> dict[str, Any]:
+        """A copy of the report's JSON."""
         copy: dict[str, Any] = json.loads(json.dumps(self._data))
         return copy
 
@@ -34,9 +36,16 @@ class Report:
 
     __repr__ = __str__
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a page if the name ends in ``.html``, and otherwise as JSON. Raises InputError."""
+        if (path := Path(path)).suffix.lower() == ".html":
+            from clfreq.reports import page
+
+            content = page.render(self._data)
+        else:
+            content = json.dumps(self._data, separators=(",", ":")) + "\n"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, json.dumps(self._data).encode())
+            write_atomically(path, content.encode())
         except OSError as error:
             raise InputError(f"cannot write the report {path}: {error.strerror}") from None

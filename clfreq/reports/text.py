@@ -33,7 +33,7 @@ def _prose(lines: Sequence[str], limit: int) -> list[str]:
 
 def _decisions(heading: str, subjects: Sequence[tuple[str, Entry]], simulated: bool) -> list[str]:
     rows = [[words.shorten(name), *words.decision(subject, simulated)] for name, subject in subjects]
-    return _columns([[heading, "Core/mem MHz", "Saving", "Basis", "Reason"], *rows], "<>><") if rows else []
+    return _columns([[heading, *words.DECISION], *rows], "<>><") if rows else []
 
 
 def _evidence(kernels: Sequence[Entry], simulated: bool) -> list[str]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from clfreq.errors import printable
 
 Entry = dict[str, Any]
+Unit = Callable[[float], str]
 NONE = "-"
 LONGEST_TEXT = 300
+SIMULATED = "SIMULATED GPU: its clocks, power and energy say nothing about real hardware."
+DECISION = ("Core/mem MHz", "Saving", "Basis", "Reason")
 EVIDENCE = ("Launches", "Time each", "Speed", "Energy", "Speed", "Energy", "Model")
 
 
@@ -88,15 +91,14 @@ def title(report: Entry) -> str:
     return shorten(", ".join(parts))
 
 
-def _used(report: Entry) -> Figure:
-    read = [gpu for gpu in report["gpus"] if gpu["energy_j"] is not None]
-    if not read:
+def used(gpus: Sequence[Entry]) -> Figure:
+    if not (read := [gpu for gpu in gpus if gpu["energy_j"] is not None]):
         return Figure("Energy used", "unknown", "no reading from a GPU", "")
     time_s = max(gpu.get("time_s", 0) for gpu in read)
-    detail = [f"in {seconds(time_s)}"] * (time_s > 0)
-    if len(report["gpus"]) > 1:
-        detail.append(f"on {len(read):,} of {len(report['gpus']):,} GPUs".replace(f" of {len(read):,} ", " "))
-    basis = measured(is_simulated(report))
+    detail = [f"in {seconds(time_s)}"] if time_s else []
+    if len(gpus) > 1:
+        detail.append(f"on {len(gpus):,} GPUs" if len(read) == len(gpus) else f"on {len(read):,} of {len(gpus):,} GPUs")
+    basis = measured(any(gpu["simulated"] for gpu in read))
     if any(gpu.get("energy_from") == "power" for gpu in read):
         basis += ", from sampled power"
     return Figure("Energy used", joules(sum(gpu["energy_j"] for gpu in read)), " ".join(detail), basis)
@@ -104,10 +106,10 @@ def _used(report: Entry) -> Figure:
 
 def headline(report: Entry) -> list[Figure]:
     """Energy used, energy saved and slowdown."""
-    used, gpus = _used(report), [gpu for gpu in report["gpus"] if "saved_j" in gpu]
+    energy, gpus = used(report["gpus"]), [gpu for gpu in report["gpus"] if "saved_j" in gpu]
     if not report["switches"] or not gpus:
         value, why = ("unknown", "not in this report") if report["switches"] else ("none", "no clock was changed")
-        return [used, Figure("Energy saved", value, why, ""), Figure("Slowdown", value, "", "")]
+        return [energy, Figure("Energy saved", value, why, ""), Figure("Slowdown", value, "", "")]
     basis = f"estimated from {'simulated readings' if is_simulated(report) else 'measurements'}"
     if any(gpu.get("savings_basis") != "measured" for gpu in gpus if gpu.get("switches", 1)):
         basis = "predicted"
@@ -115,18 +117,18 @@ def headline(report: Entry) -> list[Figure]:
     limit = ["of the slowest GPU"] * (len(gpus) > 1) + ([] if cap is None else [f"limit {100 * cap:g}%"])
     slowdown = Figure("Slowdown", percent(max(gpu.get("slowdown", 0) for gpu in gpus), ".1f"), ", ".join(limit), basis)
     if not (used_j := sum(gpu["energy_j"] or 0 for gpu in gpus)):
-        return [used, Figure("Energy saved", "unknown", "no reading from a GPU", ""), slowdown]
+        return [energy, Figure("Energy saved", "unknown", "no reading from a GPU", ""), slowdown]
     saved_j = sum(gpu["saved_j"] for gpu in gpus)
     low_j, high_j = (sum(gpu.get("saved_interval_j", [gpu["saved_j"]] * 2)[end] for gpu in gpus) for end in (0, 1))
     share = f", {percent(saved_j / (used_j + saved_j))}" if used_j + saved_j > 0 else ""
     interval = f"{joules(low_j)} to {joules(high_j)}"
-    return [used, Figure("Energy saved", joules(saved_j) + share, interval, basis), slowdown]
+    return [energy, Figure("Energy saved", joules(saved_j) + share, interval, basis), slowdown]
 
 
 def caveats(report: Entry) -> list[str]:
     lines = []
     if is_simulated(report):
-        lines.append("SIMULATED GPU: its clocks, power and energy say nothing about real hardware.")
+        lines.append(SIMULATED)
     if report["switches"]:
         lines.append(
             "Saving and slowdown are estimates against a run at stock that did not happen; ranges are 90% intervals. "

@@ -1,0 +1,173 @@
+"""Reads a report and checks every key that clfreq will use. Keys that it does not know are passed over."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypedDict
+
+import msgspec
+from msgspec import Meta, Raw
+
+from clfreq.errors import InputError
+from clfreq.files import MB, check_format, decode, read_bytes, read_json
+from clfreq.reports import FORMAT
+from clfreq.reports.words import Entry
+
+MAX_BYTES = 256 * MB
+Number = Annotated[float, Meta(ge=-1e18, le=1e18)]
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Count = Annotated[int, Meta(ge=0, le=10**18)]
+Interval = Annotated[list[Number], Meta(min_length=2, max_length=2)]
+_PLOTTED: dict[str, msgspec.json.Decoder[Any]] = {
+    "timeline": msgspec.json.Decoder(list[tuple[Amount, Count | None, Count | None, Amount | None, str | None]] | None),
+    "curve": msgspec.json.Decoder(list[tuple[Count, Count, Amount, Amount, Count]] | None),
+}
+
+
+class Clocks(TypedDict):
+    core_mhz: Count
+    mem_mhz: Count
+
+
+class Predicted(TypedDict, total=False):
+    speedup: Amount
+    energy: Amount
+    basis: str
+
+
+class Measured(TypedDict, total=False):
+    time_ms: Amount
+    timed_launches: Count
+    core_mhz: Count
+    speedup: Amount
+    power_w: Amount
+    energy: Amount
+
+
+class Saving(TypedDict):
+    share: Number
+    interval: Interval
+    basis: str
+
+
+class Decision(TypedDict, total=False):
+    gpu: str | None
+    choice: Clocks | None
+    stock: Clocks | None
+    reason: str
+    predicted: Predicted | None
+    measured: Measured | None
+    saving: Saving | None
+    curve: Raw
+
+
+class _KernelExtras(Decision, total=False):
+    program: str
+    analysed: bool
+    features: dict[str, Amount] | None
+    error: str | None
+    phase: Count | None
+
+
+class Kernel(_KernelExtras):
+    name: str
+    launches: Count
+
+
+class Phase(Decision):
+    name: str
+    time_s: Amount
+
+
+class _WindowExtras(TypedDict, total=False):
+    began_unix_s: Amount
+    time_s: Amount
+    counter_j: Interval | None
+    energy_from: str | None
+    switches: Count
+    saved_j: Number
+    saved_interval_j: Interval
+    slowdown: Number
+    savings_basis: str
+
+
+class Window(_WindowExtras):
+    energy_j: Amount | None
+
+
+class _GpuExtras(Window, total=False):
+    why_not: str | None
+    matched_by: str
+    stock: Clocks
+    switch_ms: Amount | None
+    timeline: Raw
+    windows: list[Window]
+
+
+class Gpu(_GpuExtras):
+    uuid: str
+    name: str
+    simulated: bool
+    controlled: bool
+
+
+class Rank(TypedDict):
+    rank: Count
+    host: str
+    pid: Count
+    job: str
+
+
+class _JobExtras(TypedDict, total=False):
+    clfreq: str
+    max_slowdown: Amount | None
+    switch: str
+    ranks: list[Rank]
+    phases: list[Phase]
+    notes: list[str]
+
+
+class Job(_JobExtras):
+    format: Annotated[int, Meta(ge=1, le=FORMAT)]
+    policy: str
+    mode: str
+    switches: Count
+    gpus: list[Gpu]
+    kernels: list[Kernel]
+
+
+_JOB = msgspec.json.Decoder(Job)
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return _JOB.decode(data)
+    except ValueError:  # an editor may have saved it in another encoding
+        return _JOB.decode(decode(data))
+
+
+def skim(path: Path) -> Entry:
+    """Timelines and curves, which are most of a report and which a merge mostly drops, are left for ``unpack``."""
+    data = read_bytes(path, MAX_BYTES)
+    try:
+        report: Entry = _parse(data)
+    except (ValueError, RecursionError) as error:
+        if data.lstrip()[:1] == b"<":
+            raise InputError(f"{path} is a page: give the JSON report, which --report F.json writes") from None
+        check_format(read_json(path, MAX_BYTES).get("format"), FORMAT, path)
+        raise InputError(f"{path} is damaged, or is not a report: {error}") from None
+    if {kernel.get("phase") for kernel in report["kernels"]} - {None, *range(len(report.get("phases", ())))}:
+        raise InputError(f"{path} is damaged: a kernel names a phase that is not there")
+    return report
+
+
+def unpack(entry: Entry, path: Path) -> Entry:
+    """A GPU with its timeline, or a kernel or phase with its curve."""
+    try:
+        return entry | {key: rows.decode(entry[key]) for key, rows in _PLOTTED.items() if key in entry}
+    except ValueError as error:
+        raise InputError(f"{path} has a damaged timeline or curve: {error}") from None
+
+
+def read(path: Path) -> Entry:
+    report = skim(path)
+    lists = (key for key in ("gpus", "kernels", "phases") if key in report)
+    return report | {key: [unpack(entry, path) for entry in report[key]] for key in lists}
