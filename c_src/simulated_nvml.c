@@ -191,6 +191,17 @@ static int room_for_processes(const gpu *g, const void *out, unsigned *count) {
     return *count > room ? NVML_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 
+typedef struct {
+    unsigned gpu, memory;
+} utilisation;
+
+static utilisation busiest(const gpu *g) {
+    utilisation whole = {0};
+    for (unsigned i = 0; i < g->process_count; i++)
+        if (g->processes[i][1] > whole.gpu) whole.gpu = g->processes[i][1];
+    return whole;
+}
+
 #define EITHER(type, core, mem) *out = (type) == NVML_CLOCK_MEMORY ? (mem) : (core)
 
 QUERY(GetName, snprintf(out, size, "%s", g->name), char *out, unsigned size)
@@ -207,6 +218,7 @@ QUERY(GetMaxClockInfo, *out = g->pairs[g->pair_count - 1][type == NVML_CLOCK_MEM
 QUERY(GetApplicationsClock, EITHER(type, g->application_core_mhz, g->application_mem_mhz), int type, unsigned *out)
 QUERY(GetDefaultApplicationsClock, EITHER(type, g->default_core_mhz, g->default_mem_mhz), int type, unsigned *out)
 QUERY(GetAutoBoostedClocksEnabled, *now = g->auto_boost; *by_default = 1, unsigned *now, unsigned *by_default)
+QUERY(GetUtilizationRates, *out = busiest(g), utilisation *out)
 QUERY(GetPowerUsage, *out = power_w(g) * 1e3, unsigned *out)
 QUERY(GetTotalEnergyConsumption, *out = g->counter_mj, unsigned long long *out)
 QUERY(GetFieldValues,

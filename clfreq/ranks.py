@@ -6,7 +6,9 @@ import socket
 
 
 def _first(names: str, default: str) -> str:
-    return next((value for name in names.split() if (value := os.environ.get(name, "")).isdecimal()), default)
+    """The number that the first such variable starts with: PBS calls a job ``123.server``."""
+    numbers = (re.match("[0-9]{1,20}", os.environ.get(name, "")) for name in names.split())
+    return next((number[0] for number in numbers if number), default)
 
 
 def rank() -> int:

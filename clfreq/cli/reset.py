@@ -5,15 +5,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import logging
 import os
+import time
 
-from clfreq.errors import ControlError, printable, say
+from clfreq.errors import ControlError, InputError, printable, say
 from clfreq.gpu import Gpu, open_gpus
-from clfreq.keeper.client import KeeperClient
+from clfreq.keeper import site
+from clfreq.keeper.client import PATIENCE_S, KeeperClient, KeeperGone
 from clfreq.keeper.control import Control
 from clfreq.keeper.home import Home
 from clfreq.keeper.journal import Journal
-from clfreq.keeper.site import Site
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +23,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _is_named(gpu: Gpu, names: str | None) -> bool:
-    own = {gpu.uuid.lower(), gpu.device_file.name.removeprefix("nvidia") if gpu.device_file else ""} - {""}
-    return names is None or bool(own & {name.strip() for name in names.lower().split(",")})
+def _named(gpus: list[Gpu], names: str) -> list[str]:
+    known = {gpu.uuid.lower(): gpu.uuid for gpu in gpus}
+    known |= {gpu.device_file.name.removeprefix("nvidia"): gpu.uuid for gpu in gpus if gpu.device_file}
+    wanted = names.lower().replace(",", " ").split()
+    if unknown := [name for name in wanted if name not in known]:
+        if len(unknown) == len(wanted):
+            raise InputError(f"--gpus names {unknown[0]}, which NVML does not list")
+        say(f"passing over {', '.join(unknown)}, which NVML does not list")  # a lost GPU must not hold up the others
+    return [known[name] for name in wanted if name in known]
+
+
+def _directly(gpu: Gpu, home: Home) -> str:
+    rules = site.Site()
+    with contextlib.suppress(InputError):  # only a damaged entry needs the site's lock
+        rules = site.read_site()
+    control = Control(gpu, Journal(home), rules)
+    outcome = "left over from another boot" if control.is_clean else "restored"
+    control.restore()
+    return outcome
 
 
 def _through_keeper(gpu: Gpu) -> str:
@@ -34,35 +52,44 @@ def _through_keeper(gpu: Gpu) -> str:
     return "in use" if reply["leases"] else "restored"
 
 
+def _reset(gpu: Gpu, home: Home) -> str:
+    if os.environ.get("CLFREQ_MODE", "").strip().lower() == "observe":
+        raise ControlError(f"restoring {gpu.uuid} calls a setter, which CLFREQ_MODE=observe forbids")
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return _through_keeper(gpu)
+        except KeeperGone:
+            if home.owner != os.geteuid():
+                raise ControlError(f"only user {home.owner} can undo the journal in {home.name}: use sudo") from None
+            if time.monotonic() > deadline:
+                raise
+        if (lock := home.try_lock()) is not None:
+            try:
+                return _directly(gpu, home)
+            finally:
+                os.close(lock)
+        time.sleep(0.01)  # a keeper is just starting or leaving
+
+
 def run(args: argparse.Namespace) -> int:
+    logging.basicConfig(format="clfreq: %(message)s")
     outcomes: dict[str, str] = {}
     with contextlib.closing(Home.open()) as home:
-        journal = Journal(home)
-        lock = home.try_lock() if journal.uuids() and home.owner == os.geteuid() else None
-        gpus = {gpu.uuid: gpu for gpu in open_gpus()} if journal.uuids() else {}
-        for uuid in journal.uuids():
+        uuids = Journal(home).uuids()
+        gpus = {gpu.uuid: gpu for gpu in open_gpus()} if uuids else {}
+        if uuids and args.gpus is not None:
+            uuids = sorted(set(uuids).intersection(_named([*gpus.values()], args.gpus)))
+        for uuid in uuids:
             try:
-                if uuid not in gpus and args.gpus is None:
+                if uuid not in gpus:
                     raise ControlError(f"the journal names {uuid}, which NVML does not list")
-                if uuid not in gpus or not _is_named(gpus[uuid], args.gpus):
-                    continue
-                if os.environ.get("CLFREQ_MODE", "").strip().lower() == "observe":
-                    raise ControlError(f"restoring {uuid} calls a setter, which CLFREQ_MODE=observe forbids")
-                if lock is None:
-                    outcomes[uuid] = _through_keeper(gpus[uuid])
-                else:
-                    control = Control(gpus[uuid], journal, Site())
-                    outcomes[uuid] = "left over from another boot" if control.is_clean else "restored"
-                    control.restore()
+                outcomes[uuid] = _reset(gpus[uuid], home)
             except ControlError as error:
                 outcomes[uuid] = "failed"
                 say(error)
-        if lock is not None:
-            os.close(lock)
     if args.json:
         print(json.dumps({"format": 1, "gpus": [{"uuid": uuid, "outcome": what} for uuid, what in outcomes.items()]}))
     else:
-        print(
-            *[f"{printable(uuid)}: {what}" for uuid, what in outcomes.items()] or ["Nothing was left behind."], sep="\n"
-        )
+        print("\n".join(f"{printable(uuid)}: {what}" for uuid, what in outcomes.items()) or "Nothing was left behind.")
     return int("failed" in outcomes.values())

@@ -8,8 +8,9 @@ from clfreq.clocks import ClockTable
 from clfreq.errors import ControlError, InputError
 from clfreq.folders import simulated_gpus, state_dir
 from clfreq.gpu.base import Device, Gpu, GpuError, Sample, match
+from clfreq.gpu.opencl import identify
 
-__all__ = ["Device", "Gpu", "GpuError", "Sample", "local_table", "match", "open_gpus"]
+__all__ = ["Device", "Gpu", "GpuError", "Sample", "identify", "local_table", "match", "open_gpus"]
 
 
 def open_gpus() -> list[Gpu]:

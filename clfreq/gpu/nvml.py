@@ -22,6 +22,7 @@ from clfreq.gpu.calls import FastCalls, PlainCalls
 T = TypeVar("T")
 
 ARCHITECTURES = dict(enumerate("kepler maxwell pascal volta turing ampere ada hopper blackwell".split(), start=2))
+CORE_STEP_MHZ = 15  # from Turing on
 _ERRORS = {
     2: ("invalid", "invalid argument"),
     3: ("unsupported", "not supported"),
@@ -52,7 +53,7 @@ class NvmlGpu:
         self.simulated = simulation is not None
         self.device_file = None if minor is None else (simulation or Path("/dev")) / f"nvidia{minor}"
         self.calls: FastCalls | PlainCalls = PlainCalls(handle)
-        with contextlib.suppress(ImportError):
+        with contextlib.suppress(ImportError, pynvml.NVMLError):
             self.calls = FastCalls(handle, library)
 
     def _optional(self, function: Callable[..., T], *arguments: object) -> T | None:
@@ -64,7 +65,8 @@ class NvmlGpu:
             return None
 
     def _query(self, name: str, *arguments: object) -> Any:
-        return self._optional(getattr(pynvml, f"nvmlDevice{name}"), self._handle, *arguments)
+        function = getattr(pynvml, f"nvmlDevice{name}", None)  # deprecated calls will leave pynvml too
+        return self._optional(function, self._handle, *arguments) if function else None
 
     def _pair(self, query: str) -> Clocks | None:
         core, mem = self._query(query, pynvml.NVML_CLOCK_GRAPHICS), self._query(query, pynvml.NVML_CLOCK_MEM)
@@ -75,6 +77,9 @@ class NvmlGpu:
         """Stock is the top pair here. What a busy GPU really reaches is for the governor to find."""
         memories = self._query("GetSupportedMemoryClocks") or []
         cores = {mem: listed for mem in memories if (listed := self._query("GetSupportedGraphicsClocks", mem))}
+        if not cores and (top := self._pair("GetMaxClockInfo")):
+            # Such a driver may still take locks, which it rounds to clocks of its own.
+            cores = {top.mem_mhz: range(top.core_mhz, top.core_mhz // 4, -CORE_STEP_MHZ)}
         if not cores:
             raise GpuError("unsupported", f"{self.name} lists no clocks that can be set")
         limit_mw = self._query("GetEnforcedPowerLimit")

@@ -41,6 +41,7 @@ class Call(NamedTuple):
 class SimulatedGpu(ctypes.Structure):
     """``gpu`` in c_src/simulated_nvml.c. Assigning to a field takes effect in every process."""
 
+    refused: bytes
     _fields_ = (
         *_fields(c_uint, "core_mhz mem_mhz lock_low_mhz lock_high_mhz lock_mem_mhz"),
         *_fields(c_uint, "application_core_mhz application_mem_mhz auto_boost"),

@@ -41,19 +41,20 @@ def proves_access(fd: int, device_file: Path) -> bool:
     return os.path.samestat(given, wanted)
 
 
-def first_stranger(computing: list[int], governed: set[tuple[int, int]]) -> int | None:
-    """The first PID whose process is not among ``governed``: pairs of a user and the PID that the process sees.
+def _is_on_the_gpu(pid: int, device_file: Path | None) -> bool:
+    """In a container, NVML's PIDs may be the host's, and name some unrelated process here."""
+    if os.readlink("/proc/self/ns/pid") == _HOSTS_PID_NAMESPACE or not device_file or not device_file.exists():
+        return True
+    return any(os.path.realpath(fd) == os.path.realpath(device_file) for fd in Path(f"/proc/{pid}/fd").iterdir())
 
-    NVML gives the host's PIDs. Inside a container they mean nothing, so there nobody is a stranger.
-    """
+
+def first_stranger(computing: list[int], governed: set[tuple[int, int]], device_file: Path | None) -> int | None:
+    """The first PID whose process is not among ``governed``: pairs of a user and the PID that the process sees."""
     for pid in computing:
-        try:
-            if os.readlink("/proc/self/ns/pid") != _HOSTS_PID_NAMESPACE:
-                return None
-            lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
-        except OSError:
-            continue
-        status = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
-        if (int(status["Uid"][1]), int(status.get("NSpid", [pid])[-1])) not in governed:
-            return pid
+        with contextlib.suppress(OSError):  # a PID that cannot be mapped is no stranger
+            lines = Path(f"/proc/{pid}/status").read_text(errors="replace").split("\n")
+            status = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+            own_pid = int(status.get("NSpid", [pid])[-1])
+            if (int(status["Uid"][1]), own_pid) not in governed and _is_on_the_gpu(pid, device_file):
+                return pid
     return None

@@ -13,7 +13,7 @@ from typing import Any
 
 from clfreq import spawn
 from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
+from clfreq.errors import ControlError, InputError
 from clfreq.gpu import Gpu, GpuError
 from clfreq.keeper import protocol, site
 from clfreq.keeper.home import SOCKET, Home
@@ -37,50 +37,61 @@ class Grant:
         return all(self.low[i] <= clocks[i] <= self.high[i] for i in (0, 1))
 
 
+def _start_keeper(home: Home) -> None:
+    if (lock := home.try_lock()) is None:  # one is just starting or leaving
+        return time.sleep(0.01)
+    try:
+        site.from_environment()
+        with home.listen(0o600) as listener:
+            fds = [home.fd, listener.fileno()]
+            spawn.detach("clfreq.keeper.server", fds, [*fds, lock])
+    except (InputError, OSError) as error:
+        raise ControlError(f"cannot start the keeper: {error}") from None
+    finally:
+        os.close(lock)
+
+
 class KeeperClient:
     """Connects to the state folder's keeper, and starts one if there is none. Raises ControlError."""
 
     def __init__(self, start: bool = True) -> None:
         self.pids: Sequence[int] = [os.getpid()]  # the processes whose use of a GPU is ours
         self._opened: set[str] = set()
-        self._gap_s = self._asked_s = 0.0
         self._socket = socket.socket(socket.AF_UNIX)
+        self.is_service = False
         deadline = time.monotonic() + PATIENCE_S
-        with contextlib.closing(Home.open()) as home:
-            while not self._connect(home):
-                if not start or time.monotonic() > deadline:
-                    raise KeeperGone(f"no keeper answers in {home.name}")
-                if (lock := home.try_lock()) is None:  # one is just starting or leaving
-                    time.sleep(0.01)
-                    continue
-                try:
-                    site.from_environment()
-                    with home.listen(0o600) as listener:
-                        fds = [home.fd, listener.fileno()]
-                        spawn.detach("clfreq.keeper.server", fds, [*fds, lock])
-                finally:
-                    os.close(lock)
+        try:
+            with contextlib.closing(Home.open()) as home:
+                while not self._connect(home):
+                    if not start or time.monotonic() > deadline:
+                        raise KeeperGone(f"no keeper answers in {home.name}")
+                    _start_keeper(home)
+        except BaseException:
+            self._socket.close()
+            raise
 
     def _connect(self, home: Home) -> bool:
         self._socket.close()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(PATIENCE_S)
+        self._allowance = protocol.Allowance(1, 1)  # until the keeper has named the site's rate
         try:
             self._socket.connect(str(home.path / SOCKET))
-            self._ask(op="status")
+            reply = self._ask(op="hello")
         except PermissionError:
             raise ControlError(f"the keeper in {home.name} serves another user; a service would serve all") from None
         except (OSError, KeeperGone):
-            self._socket.close()
             return False
+        self.is_service, self._allowance = reply["service"], protocol.Allowance(reply["requests_per_second"], 1)
         return True
 
     def _ask(self, fds: Sequence[int] = (), **request: object) -> dict[str, Any]:
-        time.sleep(max(0, self._asked_s + self._gap_s - time.monotonic()))  # stay within the site's rate
-        self._asked_s = time.monotonic()
+        if early_s := self._allowance.take():
+            time.sleep(early_s)
         line, message = b"", protocol.encode(pids=self.pids[: protocol.MAX_PIDS], **request)
         try:
-            socket.send_fds(self._socket, [message], fds) if fds else self._socket.sendall(message)
+            with contextlib.suppress(BrokenPipeError):  # a keeper that has hung up may have said why
+                socket.send_fds(self._socket, [message], fds) if fds else self._socket.sendall(message)
             while not line.endswith(b"\n"):
                 if not (data := self._socket.recv(1 << 16)):
                     raise ConnectionError
@@ -116,7 +127,6 @@ class KeeperClient:
 
     def _grant(self, gpu: Gpu, **request: object) -> Grant:
         reply = self._about(gpu, **request)
-        self._gap_s = 1.05 / reply["requests_per_second"] if reply["requests_per_second"] < 10_000 else 0
         clocks = Clocks(*reply["clocks"]) if reply["clocks"] else None
         return Grant(clocks, Clocks(*reply["low"]), Clocks(*reply["high"]), reply["shared"], reply["standing_down"])
 

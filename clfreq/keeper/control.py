@@ -13,6 +13,7 @@ from clfreq.keeper.journal import Journal, Undo
 from clfreq.keeper.site import Site
 
 _CHANGED_NOTHING = ("unsupported", "permission", "invalid")
+_NOTHING = Undo()
 
 
 class Control:
@@ -21,31 +22,40 @@ class Control:
         self.clocks: Clocks | None = None  # in force
         self._journal = journal
         self._site = site
-        self._undo = journal.read(gpu.uuid)
+        self._undo = journal.read(gpu.uuid, site.site_lock)
         self._can_lock = self._can_lock_memory = True  # until the GPU says otherwise
+        self._ceiling: Clocks | None = None
 
     @property
     def is_clean(self) -> bool:
-        return self._undo == Undo()
+        return self._undo == _NOTHING
 
-    def limits(self) -> tuple[Clocks, Clocks]:
-        """The lowest and highest clocks that a lease may ask for. What the site has lowered stays lowered."""
+    def look_again(self) -> None:
+        """The site may have changed its application clocks."""
+        self._ceiling = None
+
+    def _find_ceiling(self) -> Clocks:
         gpu, site = self.gpu, self._site
         core_mhz, mem_mhz = max(gpu.table.pairs).core_mhz, gpu.table.top.mem_mhz
         found, default = self._undo.application_clocks or gpu.application_clocks(), gpu.application_clocks(default=True)
         if found and default:
             core_mhz = found[0] if found[0] < default.core_mhz else core_mhz
             mem_mhz = found[1] if found[1] < default.mem_mhz else mem_mhz
-        high = Clocks(min(core_mhz, site.max_core_mhz, site.site_lock[1] if site.site_lock else core_mhz), mem_mhz)
-        fixed = self._can_lock and (gpu.memory_is_fixed or not self._can_lock_memory)
-        return Clocks(site.min_core_mhz, mem_mhz if fixed else min(site.min_mem_mhz, mem_mhz)), high
+        return Clocks(min(core_mhz, site.max_core_mhz, site.site_lock[1] if site.site_lock else core_mhz), mem_mhz)
+
+    def limits(self) -> tuple[Clocks, Clocks]:
+        """The lowest and highest clocks that a lease may ask for. What the site has lowered stays lowered."""
+        high = self._ceiling = self._ceiling or self._find_ceiling()
+        is_fixed = self._can_lock and (self.gpu.memory_is_fixed or not self._can_lock_memory)
+        low_mem_mhz = high.mem_mhz if is_fixed else min(self._site.min_mem_mhz, high.mem_mhz)
+        return Clocks(self._site.min_core_mhz, low_mem_mhz), high
 
     def apply(self, clocks: Clocks, auto_boost: bool = True) -> None:
         """Where the memory clock turns out to be fixed, only the core clock is set."""
-        if clocks == self.clocks:
-            return
         if not auto_boost and self._undo.auto_boost is None and self.gpu.auto_boost():
             self._try(lambda: self.gpu.set_auto_boost(False), auto_boost=True)
+        if clocks == self.clocks:
+            return
         core_mhz = clocks.core_mhz
         if self._can_lock and (self.clocks is None or core_mhz != self.clocks.core_mhz):
             site_lock = self._site.site_lock
@@ -59,12 +69,12 @@ class Control:
         self.clocks = clocks
 
     def _apply_memory(self, mem_mhz: int) -> int:
-        found_mhz = self.limits()[1].mem_mhz if len(self.gpu.table.cores) > 1 else mem_mhz
+        found_mhz = self.limits()[1].mem_mhz
         if mem_mhz == found_mhz:
             if self._undo.memory_lock:
                 self.gpu.unlock_memory()
                 self._record(memory_lock=False)
-        elif not (self.clocks and self.clocks.mem_mhz == mem_mhz):
+        elif self._can_lock_memory and not (self.clocks and self.clocks.mem_mhz == mem_mhz):
             self._can_lock_memory = self._try(lambda: self.gpu.lock_memory(mem_mhz), memory_lock=True)
         return mem_mhz if self._can_lock_memory else found_mhz
 
@@ -76,8 +86,8 @@ class Control:
             raise ControlError(f"{self.gpu.name} has no locked clocks, and its driver ignores application clocks")
 
     def _record(self, **changes: Any) -> None:
-        undo = replace(self._undo, **changes)
-        if undo != self._undo:
+        if any(getattr(self._undo, name) != value for name, value in changes.items()):
+            undo = replace(self._undo, **changes)
             self._journal.write(self.gpu.uuid, undo)
             self._undo = undo
 
@@ -114,5 +124,5 @@ class Control:
                 failure = failure if error.kind == "unsupported" else error
         if failure:
             raise failure
-        self._journal.write(gpu.uuid, Undo())
-        self._undo = Undo()
+        self._journal.write(gpu.uuid, _NOTHING)
+        self._undo = _NOTHING

@@ -15,7 +15,7 @@ SOCKET = "keeper.sock"
 SERVICE_MARK = "service"  # tells other users' jobs to come here
 
 
-def _is_guarded(status: os.stat_result) -> bool:
+def is_guarded(status: os.stat_result) -> bool:
     """Whether only its owner can put things into the folder."""
     return not status.st_mode & 0o002 and (not status.st_mode & 0o020 or status.st_gid == status.st_uid)
 
@@ -36,7 +36,7 @@ class Home:
         try:
             folder.parent.mkdir(0o755, parents=True, exist_ok=True)
             folder.mkdir(0o755, exist_ok=True)
-            if not service and not _is_guarded(folder.stat()):
+            if not service and not is_guarded(folder.stat()):
                 folder /= f"user-{os.geteuid()}"
                 folder.mkdir(0o755, exist_ok=True)
             home = cls(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
@@ -44,15 +44,15 @@ class Home:
             raise ControlError(f"cannot use the state folder {folder}: {error.strerror}") from None
         chosen = "CLFREQ_STATE_DIR" in os.environ and folder == state_dir()
         owned = home.owner == os.geteuid() or (not service and (home.owner == 0 or chosen))
-        if not owned or not _is_guarded(os.fstat(home.fd)):
+        if not owned or not is_guarded(os.fstat(home.fd)):
             home.close()
-            raise ControlError(f"another user can write to the state folder {folder}")
+            raise ControlError(f"another user owns or can write to the state folder {folder}")
         return home
 
     def close(self) -> None:
         os.close(self.fd)
 
-    def try_lock(self) -> int | None:
+    def try_lock(self, wait: bool = False) -> int | None:
         """A descriptor that makes its holder the keeper, or None while a keeper lives."""
         if self.owner != os.geteuid():
             raise ControlError(f"the state folder {self.name} belongs to another user, and no service runs there")
@@ -61,7 +61,7 @@ class Home:
         except OSError as error:
             raise ControlError(f"cannot use the state folder {self.name}: {error.strerror}") from None
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             os.close(lock)
             return None

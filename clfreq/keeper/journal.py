@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -13,6 +14,8 @@ from clfreq.files import MB, check_format, read_json, write_atomically
 from clfreq.keeper.home import Home
 
 FORMAT = 1
+
+log = logging.getLogger("clfreq")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,9 @@ def _boot_id() -> str:
 
 
 def _pair(value: list[int] | None) -> tuple[int, int] | None:
-    return None if value is None else (int(value[0]), int(value[1]))
+    if value is not None and not all(type(mhz) is int and 0 < mhz < 1 << 20 for mhz in value):
+        raise ValueError
+    return None if value is None else (value[0], value[1])
 
 
 class Journal:
@@ -46,6 +51,15 @@ class Journal:
     def uuids(self) -> list[str]:
         return sorted(path.stem.removeprefix("journal-") for path in self._home.path.glob("journal-*.json"))
 
+    def left_behind(self) -> list[str]:
+        """The GPUs with something to undo, whether or not a keeper is looking after them."""
+        return [uuid for uuid in self.uuids() if self.read(uuid) != Undo()]
+
+    def sweep(self) -> None:
+        """For the holder of the lock: removes the drafts of a keeper that was killed as it wrote."""
+        for draft in self._home.path.glob(".journal-*"):
+            self._home.remove(draft.name)
+
     def write(self, uuid: str, undo: Undo) -> None:
         entry = {"format": FORMAT, "boot_id": _boot_id(), "uuid": uuid, **asdict(undo)}
         try:
@@ -56,11 +70,9 @@ class Journal:
         except OSError as error:
             raise ControlError(f"cannot write the journal in {self._home.name}: {error.strerror}") from None
 
-    def read(self, uuid: str) -> Undo:
+    def read(self, uuid: str, site_lock: tuple[int, int] | None = None) -> Undo:
         """An entry from another boot is void. A damaged one still shows that locks may have been set."""
         path = self._home.path / self._name(uuid)
-        if not path.exists():
-            return Undo()
         try:
             entry = read_json(path, MB)
             if isinstance(entry["format"], int) and entry["format"] > FORMAT:
@@ -71,4 +83,7 @@ class Journal:
             locks = bool(entry["core_lock"]), bool(entry["memory_lock"])
             return Undo(*locks, _pair(entry["site_lock"]), _pair(entry["application_clocks"]), entry["auto_boost"])
         except (InputError, LookupError, TypeError, ValueError):
-            return Undo(core_lock=True, memory_lock=True)
+            if not path.exists():  # a keeper has just restored the GPU
+                return Undo()
+            log.warning("the journal of %s is damaged: locks can be undone, but application clocks cannot", uuid)
+            return Undo(core_lock=True, memory_lock=True, site_lock=site_lock)

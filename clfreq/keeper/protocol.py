@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from dataclasses import dataclass
 
 from clfreq.clocks import Clocks
@@ -11,7 +12,7 @@ from clfreq.clocks import Clocks
 VERSION = 1
 MAX_LINE_BYTES = 16384
 MAX_PIDS = 1024
-OPERATIONS = ("open", "lease", "release", "reset", "status")
+OPERATIONS = ("hello", "open", "lease", "release", "reset", "status")
 
 
 class BadMessage(ValueError):
@@ -26,6 +27,25 @@ class Request:
     auto_boost: bool
     lasts_s: float
     pids: list[int] | None
+
+
+class Allowance:
+    """The requests that a connection may make: ``rate`` a second, saved up for about a second.
+
+    The keeper has more slack than its client, so that a client which keeps to its own count is never dropped.
+    """
+
+    def __init__(self, rate: int, slack: int) -> None:
+        self._rate, self._most = rate, rate + slack
+        self._left: float = self._most
+        self._used_s = time.monotonic()
+
+    def take(self) -> float:
+        """How many seconds too early this request is."""
+        now_s = time.monotonic()
+        self._left = min(self._most, self._left + (now_s - self._used_s) * self._rate) - 1
+        self._used_s = now_s
+        return max(0, -self._left / self._rate)
 
 
 def encode(**message: object) -> bytes:

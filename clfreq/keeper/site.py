@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import configparser
 import grp
 import os
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,14 +42,14 @@ def _lock(text: str) -> tuple[int, int]:
 
 def _group(text: str) -> int:
     try:
-        return int(text) if text.isdigit() else grp.getgrnam(text).gr_gid
-    except KeyError:
+        return int(text) if text.isdecimal() else grp.getgrnam(text).gr_gid
+    except (KeyError, ValueError):
         raise ValueError("is not a group on this machine") from None
 
 
 def _gpus(text: str) -> frozenset[str] | None:
-    uuids = frozenset(re.findall(r"[^\s,;]+", text.lower()))
-    if uuids != {"all"} and not all(uuid.startswith("gpu-") for uuid in uuids):
+    uuids = frozenset(re.findall(r"[^\s,;\"']+", text.lower()))
+    if not uuids or (uuids != {"all"} and not all(re.fullmatch(r"gpu-[\w-]+", uuid) for uuid in uuids)):
         raise ValueError("is neither `all` nor a list of UUIDs, which start with GPU-")
     return None if uuids == {"all"} else uuids
 
@@ -83,14 +83,22 @@ def from_environment() -> Site:
     return _parse({"requests_per_second": "100000", **_environment()}, "CLFREQ_SITE_LOCK")
 
 
-def read_site(path: Path) -> Site:
-    """Lines of ``key = value``; ``#`` starts a comment, and section headers are passed over."""
-    lines = [line.strip() for line in decode(read_bytes(path, MB)).splitlines()]
-    parser = configparser.ConfigParser(inline_comment_prefixes=("#",), interpolation=None)
-    try:
-        parser.read_string("[site]\n" + "\n".join("" if line.startswith("[") else line for line in lines))
-    except configparser.DuplicateOptionError as error:
-        raise InputError(f"{path}: {error.option} is set twice") from None
-    except configparser.ParsingError as error:
-        raise InputError(f"{path}, line {error.errors[0][0] - 1}: expected `key = value`") from None
-    return _parse({**_environment(), **parser["site"]}, path)
+def read_site(path: Path | None = None) -> Site:
+    """Lines of ``key = value``; ``#`` starts a comment, and section headers are passed over.
+
+    Without a path, the site's own file, which need not exist.
+    """
+    if path is None and not DEFAULT_PATH.exists():
+        return _parse(_environment(), "CLFREQ_SITE_LOCK")
+    path = path or DEFAULT_PATH
+    settings: dict[str, str] = {}
+    for number, line in enumerate(decode(read_bytes(path, MB)).split("\n"), start=1):
+        line = unicodedata.normalize("NFKC", line).partition("#")[0].strip()
+        if not line or re.fullmatch(r";.*|\[[^]]*]", line):
+            continue
+        if not (match := re.fullmatch(r"([\w-]+)\s*[=:]\s*(.*)", line)):
+            raise InputError(f"{path}, line {number}: expected `key = value`")
+        if (key := match[1].lower().replace("-", "_")) in settings:
+            raise InputError(f"{path}, line {number}: {key} is set twice")
+        settings[key] = match[2]
+    return _parse({**_environment(), **settings}, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import time
 import warnings
 from collections import deque
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from clfreq import gpu
 from clfreq.errors import InputError
 from clfreq.gpu import Device
 from clfreq.training.cases import Case, Launch, Local
@@ -34,10 +36,8 @@ def devices() -> list[Any]:
 
 
 def identify(device: Any) -> Device:
-    pci = None
-    with contextlib.suppress(cl.Error, AttributeError):
-        pci = f"{device.pci_domain_id_nv:04x}:{device.pci_bus_id_nv:02x}:{device.pci_slot_id_nv >> 3:02x}"
-    return Device(device.name, None, pci, device.platform.get_devices().index(device))
+    loader = ctypes.CDLL(cl._cl.__file__)  # look-ups fall through to the loader that pyopencl is linked to
+    return gpu.identify(loader, device.int_ptr, device.platform.get_devices().index(device))
 
 
 class Repeater:

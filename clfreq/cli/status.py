@@ -1,0 +1,73 @@
+"""``clfreq status``."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import logging
+from typing import Any
+
+from clfreq.gpu import Gpu, GpuError, Sample, open_gpus
+from clfreq.keeper.client import KeeperClient, KeeperGone
+from clfreq.keeper.home import Home
+from clfreq.keeper.journal import Journal
+
+_KEEPERS = {
+    "service": "The service is running.",
+    "job": "A job's own keeper is running.",
+    None: "No keeper is running.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _describe(gpu: Gpu, kept: dict[str, Any], is_in_journal: bool) -> dict[str, Any]:
+    sample = Sample(None, None, None)
+    with contextlib.suppress(GpuError):
+        sample = gpu.sample()
+    identity = {"uuid": gpu.uuid, "name": gpu.name, "simulated": gpu.simulated}
+    state = {"set": None, "leases": [], "standing_down": None, **kept}
+    return {**identity, **sample._asdict(), **state, "left_behind": is_in_journal and not state["set"]}
+
+
+def _status() -> dict[str, Any]:
+    gpus, keeper, kept = open_gpus(), None, {}
+    with contextlib.closing(Home.open()) as home:
+        before = Journal(home).left_behind()
+        with contextlib.suppress(KeeperGone), contextlib.closing(KeeperClient(start=False)) as client:
+            keeper, kept = "service" if client.is_service else "job", client.status()
+        stayed = set(before).intersection(Journal(home).left_behind() if before else ())  # leases come and go
+    described = [_describe(gpu, kept.get(gpu.uuid, {}), gpu.uuid in stayed) for gpu in gpus]
+    return {"format": 1, "keeper": keeper, "gpus": described}
+
+
+def _mhz(clocks: dict[str, Any] | None) -> str:
+    return f"{clocks['core_mhz'] or '?'}/{clocks['mem_mhz'] or '?'} MHz" if clocks else "stock"
+
+
+def _lines(gpu: dict[str, Any]) -> list[str]:
+    power = "" if gpu["power_w"] is None else f", {gpu['power_w']:.0f} W"
+    lines = [f"{gpu['name']}{' (simulated)' * gpu['simulated']}, {gpu['uuid']}", f"  now at {_mhz(gpu)}{power}"]
+    if gpu["set"]:
+        lines.append(f"  set to {_mhz(gpu['set'])}")
+    for lease in gpu["leases"]:
+        processes = "".join(f", process {pid}" for pid in lease["pids"])
+        lines.append(f"  lease for {_mhz(lease['clocks'])}: user {lease['uid']}{processes}")
+    if gpu["standing_down"]:
+        lines.append(f"  standing down: {gpu['standing_down']}")
+    if gpu["left_behind"]:
+        lines.append("  clocks were left behind: run `clfreq reset`")
+    return lines
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.basicConfig(format="clfreq: %(message)s")
+    status = _status()
+    if args.json:
+        print(json.dumps(status))
+    else:
+        print(_KEEPERS[status["keeper"]], *(line for gpu in status["gpus"] for line in _lines(gpu)), sep="\n")
+    return 0

@@ -1,0 +1,205 @@
+"""What works on this machine, what does not, and the command that mends it. Starts no keeper and calls no setter."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import astuple
+from pathlib import Path
+from typing import NamedTuple
+
+from clfreq import spawn
+from clfreq.errors import ControlError, InputError
+from clfreq.folders import cache_dir
+from clfreq.gpu import Device, Gpu, match, open_gpus, opencl
+from clfreq.keeper import site
+from clfreq.keeper.client import KeeperClient, KeeperGone
+from clfreq.keeper.home import SERVICE_MARK, Home
+from clfreq.keeper.journal import Journal
+from clfreq.taps import routes
+
+DRIVERS_S = 60
+_CAP_SYS_ADMIN = 21
+_PIP = f"{shlex.quote(sys.executable)} -m pip install"
+_SUDO = f"sudo {shlex.quote(sys.executable)} -m clfreq"  # sudo's PATH leaves out a virtual environment
+_REGISTER = "sudo mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 | sudo tee /etc/OpenCL/vendors/nvidia.icd"
+_REFUSALS = {
+    "not in the group": f'sudo usermod -aG "$(sed -n "s/^group *= *//p" {site.DEFAULT_PATH})" "$USER"',
+    "does not let": f"sudoedit {site.DEFAULT_PATH} && sudo systemctl restart clfreq",
+    "not this job's GPU": "srun --gpus=1 clfreq doctor",
+}
+
+
+class Check(NamedTuple):
+    name: str
+    status: str  # ok, note or fail
+    detail: str
+    mend: str | None = None
+
+
+def _driver() -> tuple[list[Gpu], Check]:
+    try:
+        if gpus := open_gpus():
+            names = ", ".join(gpu.name + " (simulated)" * gpu.simulated for gpu in gpus)
+            return gpus, Check("driver", "ok", f"NVML lists {names}")
+        return [], Check("driver", "fail", "NVML lists no GPU", "nvidia-smi -L")
+    except ControlError as error:
+        mend = "sudo apt install nvidia-driver  # or, with no GPU: export CLFREQ_NVML=sim:a100-sxm4-80gb"
+        if os.environ.get("CLFREQ_NVML", "").strip():
+            mend = "unset CLFREQ_NVML"
+        elif "cannot load" not in str(error):
+            mend = "sudo modprobe nvidia || sudo reboot"
+        return [], Check("driver", "fail", str(error), mend)
+
+
+def main() -> None:
+    """In a process of its own, since a broken OpenCL driver can crash or hang. Prints the loader and its devices."""
+    found: list[Device] = []
+    if loader := routes.system_loader():
+        found = opencl.devices(ctypes.CDLL(loader))
+    if not found:
+        with contextlib.suppress(ImportError):  # its wheel brings a loader
+            found = opencl.devices(ctypes.CDLL(importlib.import_module("pyopencl._cl").__file__))
+            loader = "the one in pyopencl" if found or not loader else loader
+    print("\n" + json.dumps([loader, [astuple(device) for device in found]]))
+
+
+def _opencl(gpus: list[Gpu]) -> Iterator[Check]:
+    try:
+        done = subprocess.run(spawn.command(__name__), capture_output=True, timeout=DRIVERS_S)
+        loader, listed = json.loads(done.stdout.splitlines()[-1])
+    except (subprocess.TimeoutExpired, ValueError, IndexError):
+        mend = "grep . /etc/OpenCL/vendors/*.icd  # then remove the broken driver's file"
+        yield Check("devices", "fail", "an OpenCL driver crashed or hung as its devices were listed", mend)
+        return
+    if not loader:
+        yield Check("loader", "fail", f"there is no {routes.LOADER}", "sudo apt install ocl-icd-libopencl1")
+        return
+    yield Check("loader", "ok", loader)
+    devices = [Device(*device) for device in listed]
+    if not devices:
+        mend = _REGISTER if gpus and not gpus[0].simulated else f"{_PIP} 'pyopencl[pocl]'"
+        yield Check("devices", "fail", "OpenCL lists no device", mend)
+        return
+    yield Check("devices", "ok", ", ".join(device.name for device in devices))
+    forced, matches, cause = os.environ.get("CLFREQ_GPU", "").strip(), [], ""
+    for device in devices if gpus else ():
+        try:
+            gpu, by = match(device, gpus, forced)
+            matches.append(Check("match", "ok", f"{device.name} is {gpu.uuid}, by {by}"))
+        except ControlError as error:  # a CPU device beside the GPUs is no fault
+            cause = str(error)
+    yield from matches or [Check("match", "fail", cause, "unset CLFREQ_GPU" if forced else _REGISTER)] * bool(gpus)
+
+
+def _compiler() -> Check:
+    from clfreq.analysis import Analyser, Unit, cache
+
+    try:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Analyser()) as analyser:
+            analyser.cache = cache.Cache(Path(scratch))  # a cached answer would prove nothing
+            analyser.analyse([Unit("kernel void twice(global float *a) { a[get_global_id(0)] *= 2; }", "", scratch)])
+    except (InputError, OSError) as error:
+        given = os.environ.get("CLFREQ_CLANG")
+        return Check("compiler", "fail", str(error), "unset CLFREQ_CLANG" if given else f"{_PIP} -U ziglang llvmlite")
+    return Check("compiler", "ok", "a kernel was compiled and analysed")
+
+
+def _installation() -> Iterator[Check]:
+    if not os.path.exists(routes.SHIM):
+        yield Check("shim", "fail", f"{routes.SHIM} is missing", f"{_PIP} --force-reinstall --no-deps clfreq")
+    try:
+        cache_dir().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_dir()).close()
+        yield Check("cache", "ok", str(cache_dir()))
+    except OSError as error:
+        detail = f"cannot write to {cache_dir()} ({error.strerror}), so every run analyses again"
+        yield Check("cache", "fail", detail, 'export CLFREQ_CACHE_DIR="$(mktemp -d)"')
+
+
+def _models(gpus: list[Gpu]) -> Iterator[Check]:
+    from clfreq.model import library
+
+    for gpu in {gpu.name: gpu for gpu in gpus}.values():
+        try:
+            if library.find(gpu.table).fitted_for(gpu.table):
+                yield Check("model", "ok", f"trained for {gpu.name}")
+            else:
+                detail = f"predictions for {gpu.name} are extrapolated, and refined as a job runs"
+                yield Check("model", "note", detail, "clfreq calibrate sweep && clfreq train sweep")
+        except ControlError as error:
+            yield Check("model", "fail", str(error), "nvidia-smi -q -d SUPPORTED_CLOCKS")
+
+
+def _may_set_clocks() -> bool:
+    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    return os.geteuid() == 0 and bool(effective and int(effective[1], 16) >> _CAP_SYS_ADMIN & 1)
+
+
+def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
+    try:
+        if gpu.is_partitioned():
+            detail = f"{gpu.name} is in MIG mode, where all instances share one clock"
+            return Check("permission", "fail", detail, f"sudo nvidia-smi -i {gpu.uuid} -mig 0")
+        if os.environ.get("SLURM_GPU_FREQ"):
+            return Check("permission", "fail", "Slurm's --gpu-freq is setting the clocks", "unset SLURM_GPU_FREQ")
+        if keeper and keeper.is_service:
+            grant = keeper.open(gpu)
+            return Check("permission", "ok", f"the service grants up to {grant.high} MHz on {gpu.uuid}")
+    except ControlError as error:
+        mend = next((mend for cause, mend in _REFUSALS.items() if cause in str(error)), "sudo systemctl restart clfreq")
+        return Check("permission", "fail", str(error), mend)
+    if gpu.simulated or _may_set_clocks():
+        return Check("permission", "ok", f"{gpu.uuid}: " + ("simulated" if gpu.simulated else "root may set clocks"))
+    detail = f"setting the clocks of {gpu.uuid} needs root with CAP_SYS_ADMIN, or the service; jobs run at stock"
+    return Check("permission", "fail", detail, f"{_SUDO} serve --install")
+
+
+def _journal(home: Home, keeper: KeeperClient | None) -> Check:
+    reset = "clfreq reset" if home.owner == os.geteuid() else f"{_SUDO} reset"
+    try:
+        in_use = [uuid for uuid, gpu in keeper.status().items() if gpu["leases"]] if keeper else []
+        if left := [uuid for uuid in Journal(home).left_behind() if uuid not in in_use]:
+            return Check("journal", "fail", f"clocks were left behind on {', '.join(left)}", reset)
+    except ControlError as error:
+        return Check("journal", "fail", str(error), f"{_PIP} -U clfreq && {reset}")
+    return Check("journal", "ok", f"nothing was left behind in {home.name}")
+
+
+def _keeper(gpus: list[Gpu]) -> Iterator[Check]:
+    with contextlib.ExitStack() as stack:
+        try:
+            home = stack.enter_context(contextlib.closing(Home.open()))
+        except ControlError as error:
+            yield Check("journal", "fail", str(error), 'export CLFREQ_STATE_DIR="$(mktemp -d)"')
+            return
+        keeper, absent = None, Check("service", "note", "none runs, so each job starts a keeper with its own rights")
+        try:
+            keeper = stack.enter_context(contextlib.closing(KeeperClient(start=False)))
+            yield Check("service", "ok", f"running in {home.name}") if keeper.is_service else absent
+        except KeeperGone as error:
+            died = Check("service", "fail", str(error), "sudo systemctl restart clfreq")
+            yield died if (home.path / SERVICE_MARK).exists() else absent
+        except ControlError as error:
+            yield Check("service", "fail", str(error), f"{_SUDO} serve --install")
+        yield from dict.fromkeys(_permission(gpu, keeper) for gpu in gpus)
+        yield _journal(home, keeper)
+
+
+def examine() -> Iterator[Check]:
+    gpus, driver = _driver()
+    yield driver
+    yield from _opencl(gpus)
+    yield _compiler()
+    yield from _installation()
+    yield from _models(gpus)
+    yield from _keeper(gpus)

@@ -1,0 +1,168 @@
+"""Installing the service: a copy of the keeper that only root can change, its unit, and its configuration."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import stat
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from clfreq.errors import ControlError, InputError
+from clfreq.files import write_atomically
+from clfreq.keeper import site
+from clfreq.keeper.home import is_guarded
+
+PACKAGE = Path(__file__).parent.parent
+COPY = Path("usr/local/libexec/clfreq")
+UNIT = Path("etc/systemd/system/clfreq.service")
+WANTED = UNIT.parent / "multi-user.target.wants" / UNIT.name
+CONFIG = site.DEFAULT_PATH.relative_to("/")
+# All that runs as root. The cffi extension stays out: it is built for another Python, and a setter takes milliseconds.
+_MODULES = "__init__ catalog clocks errors files folders spawn cli/__init__ cli/reset cli/serve gpu/* keeper/*"
+_DATA = "data/gpus.json gpu/libclfreq-simulated-nvml.so"
+_HIDDEN_BY_THE_UNIT = ("home", "root", "tmp")
+_LAUNCHER = """\
+#!{python} -ISB
+import os, sys
+sys.path.append(os.path.dirname(os.path.realpath(__file__)))
+from clfreq import cli
+cli.COMMANDS = dict(serve=cli.COMMANDS["serve"], reset=cli.COMMANDS["reset"])
+sys.exit(cli.main())
+"""
+
+
+def _is_roots(status: os.stat_result, may_be_sticky: bool = False) -> bool:
+    return status.st_uid == 0 and (is_guarded(status) or (may_be_sticky and bool(status.st_mode & stat.S_ISVTX)))
+
+
+def weak_link(path: Path) -> Path | None:
+    """The first step on the way to ``path``, symbolic links followed, that someone but root could change."""
+    for step in (*reversed(path.parents), path):
+        if step.is_symlink():
+            if step.lstat().st_uid != 0 or not step.exists():
+                return step
+            if weak := weak_link(step.parent / os.readlink(step)):
+                return weak
+        elif step.exists() and not _is_roots(step.stat(), may_be_sticky=step != path):
+            return step
+    return None
+
+
+def _library_of(python: Path) -> Iterator[Path]:
+    prefix = python.parent.parent
+    yield from prefix.glob("lib*/libpython3*")
+    for top in prefix.glob("lib*/python3*"):
+        yield top
+        for folder, folders, files in os.walk(top):
+            folders[:] = [name for name in folders if name not in ("site-packages", "dist-packages", "test")]
+            yield from (Path(folder, name) for name in folders + files)
+
+
+def is_trusted(python: Path) -> bool:
+    """Whether only root can change this interpreter and its standard library. Found out without running it."""
+    return not weak_link(python) and all(
+        _is_roots(path.stat()) for path in _library_of(python.resolve()) if path.exists()
+    )
+
+
+def _find_python() -> Path:
+    system = [Path("/usr/bin/python3"), *sorted(Path("/usr/bin").glob("python3.[1-9][0-9]"))]
+    for python in (*system, Path(sys.executable).resolve()):
+        if python.exists() and python.resolve().parts[1] not in _HIDDEN_BY_THE_UNIT and is_trusted(python):
+            probe = "import ctypes, json, sys; sys.exit(sys.version_info < (3, 10))"
+            if not subprocess.run([python, "-ISB", "-c", probe], capture_output=True).returncode:
+                return python
+    raise ControlError("the service needs a Python 3.10 or later that only root can change: install the system's")
+
+
+def _write(path: Path, data: bytes, mode: int = 0o644) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, data)
+    path.chmod(mode)
+
+
+def _copy_keeper(folder: Path, python: Path) -> None:
+    for pattern in (*(f"{name}.py" for name in _MODULES.split()), *_DATA.split()):
+        for source in set(PACKAGE.glob(pattern)) - {Path(__file__)}:
+            _write(folder / "clfreq" / source.relative_to(PACKAGE), source.read_bytes())
+    if not (binding := importlib.util.find_spec("pynvml")) or not binding.origin:
+        raise ControlError("pynvml is missing: pip install nvidia-ml-py")
+    _write(folder / "pynvml.py", Path(binding.origin).read_bytes())
+    _write(folder / "clfreq-keeper", _LAUNCHER.format(python=python).encode(), 0o755)
+    _write(folder / "epilog", (PACKAGE / "keeper/epilog.sh").read_bytes(), 0o755)
+    # Compiling pynvml at each start would cost memory.
+    subprocess.run([python, "-IS", "-m", "compileall", "-q", folder], capture_output=True)
+
+
+def _systemctl(root: Path, *arguments: str) -> bool:
+    """False where this is not the running system, or systemd does not run it."""
+    if root != Path("/") or not os.path.isdir("/run/systemd/system"):
+        return False
+    done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, env={"PATH": "/usr/bin:/bin"})
+    if done.returncode:
+        raise ControlError(f"systemctl {' '.join(arguments)} failed: {done.stderr}")
+    return True
+
+
+@contextlib.contextmanager
+def _changing(root: Path) -> Iterator[None]:
+    if os.geteuid() != 0:
+        raise ControlError("only root can install or remove the service: use sudo")
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder")
+    for path in (root, root / COPY, root / WANTED.parent, root / UNIT, root / CONFIG):
+        existing = next(step for step in (path, *path.parents) if os.path.lexists(step))
+        if weak := weak_link(existing):
+            raise ControlError(f"a user other than root can change {weak}, so the service cannot be kept there")
+    os.umask(0o022)
+    try:
+        yield
+    except OSError as error:
+        raise ControlError(f"cannot change {error.filename or root}: {error.strerror}") from None
+
+
+def install(root: Path, config: Path | None) -> bool:
+    """Also upgrades, and then keeps the site's configuration unless one is given. True if the service was started."""
+    with _changing(root):
+        if config or (root / CONFIG).exists():
+            site.read_site(config or root / CONFIG)
+        draft = (root / COPY).with_suffix(".new")
+        shutil.rmtree(draft, ignore_errors=True)
+        _copy_keeper(draft, _find_python())
+        if config or not (root / CONFIG).exists():
+            _write(root / CONFIG, (config or PACKAGE / "keeper/clfreq.conf").read_bytes())
+        _stop(root)
+        shutil.rmtree(root / COPY, ignore_errors=True)
+        draft.rename(root / COPY)
+        _write(root / UNIT, (PACKAGE / "keeper" / UNIT.name).read_bytes())
+        (root / WANTED).parent.mkdir(exist_ok=True)
+        (root / WANTED).unlink(missing_ok=True)
+        (root / WANTED).symlink_to("/" / UNIT)
+        return _systemctl(root, "daemon-reload") and _systemctl(root, "start", UNIT.name)
+
+
+def _stop(root: Path) -> None:
+    """Which restores the clocks, with the code that set them."""
+    if (root / UNIT).exists() and _systemctl(root, "daemon-reload"):
+        _systemctl(root, "stop", UNIT.name)
+
+
+def uninstall(root: Path) -> bool:
+    """Leaves the site's configuration, unless it is as it was shipped. False if nothing was installed."""
+    with _changing(root):
+        was_installed = (root / UNIT).exists() or (root / COPY).exists()
+        _stop(root)
+        for path in (root / WANTED, root / UNIT):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(root / COPY)
+        with contextlib.suppress(FileNotFoundError):
+            if (root / CONFIG).read_bytes() == (PACKAGE / "keeper/clfreq.conf").read_bytes():
+                (root / CONFIG).unlink()
+        _systemctl(root, "daemon-reload")
+        return was_installed
