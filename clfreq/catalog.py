@@ -111,6 +111,11 @@ def read_device(path: Path) -> ClockTable:
     return replace(ClockTable.of(name, architecture, cores, stock), **filled)
 
 
+def is_simulated(path: Path) -> bool:
+    """Whether a ``device.json`` that ``read_device`` accepts says so."""
+    return str(_lower_keys(read_json(path, MB), "'clocks'").get("simulated")).strip().lower() == "true"
+
+
 def lookup(gpu: str | Path) -> ClockTable:
     """A known GPU's name, a ``device.json``, or a folder that holds one."""
     path = Path(gpu)

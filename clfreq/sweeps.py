@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from clfreq.catalog import plain_name, read_device
+from clfreq.catalog import is_simulated, plain_name, read_device
 from clfreq.clocks import Clocks, ClockTable
 from clfreq.errors import InputError
 from clfreq.features import FEATURES, shares
@@ -38,6 +38,7 @@ class Sweep:
     table: ClockTable
     workloads: list[Workload]
     measurements: dict[str, list[Measurement]]
+    simulated: bool = False
 
 
 def _given(row: Row, columns: Iterable[str]) -> dict[str, float]:
@@ -123,7 +124,8 @@ def read_sweep(folder: Path) -> Sweep:
         raise InputError(f"{folder} is not a folder")
     table = read_device(folder / "device.json")
     workloads = read_workloads(folder / "workloads.csv")
-    return Sweep(folder.resolve().name, table, workloads, read_measurements(folder / "sweep.csv", table))
+    measurements = read_measurements(folder / "sweep.csv", table)
+    return Sweep(folder.resolve().name, table, workloads, measurements, is_simulated(folder / "device.json"))
 
 
 def read_power_curves(folder: Path) -> Sweep:
@@ -151,11 +153,13 @@ def folders_in(paths: Iterable[Path]) -> list[Path]:
 
 
 def _merged(first: Sweep, second: Sweep) -> Sweep:
+    if first.simulated != second.simulated:
+        raise InputError(f"of {first.name} and {second.name}, one is a simulated {first.table.name} and one a real one")
     pairs = tuple(sorted({*first.table.pairs, *second.table.pairs}, key=lambda pair: pair[::-1]))
     names = {workload.name for workload in first.workloads}
     workloads = [*first.workloads, *(workload for workload in second.workloads if workload.name not in names)]
     rows = {w.name: [*first.measurements.get(w.name, ()), *second.measurements.get(w.name, ())] for w in workloads}
-    return Sweep(first.name, replace(first.table, pairs=pairs), workloads, rows)
+    return replace(first, table=replace(first.table, pairs=pairs), workloads=workloads, measurements=rows)
 
 
 def read_sweeps(paths: Iterable[Path]) -> list[Sweep]:

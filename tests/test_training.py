@@ -49,6 +49,29 @@ def test_the_papers_model_is_trained_and_found_apart(tmp_path):
     assert (predict(folder, "paper").basis, predict(folder).basis) == ("trained", "extrapolated")
 
 
+def mark_simulated(folder):
+    device = folder / "device.json"
+    device.write_text(json.dumps(json.loads(device.read_text()) | {"simulated": True}))
+
+
+@pytest.mark.parametrize("kind", library.KINDS)
+def test_a_simulated_sweep_is_no_model_of_the_real_gpu(tmp_path, monkeypatch, capsys, kind):
+    if kind == "paper":
+        pytest.importorskip("sklearn")
+    mark_simulated(folder := write_sweep(tmp_path / "sweep", micro=4))
+    assert main(["train", str(folder), "--model", kind, "--json"]) == 0
+    (written,) = json.loads(capsys.readouterr().out)["models"]
+    assert (predict(folder, kind).basis, predict(folder, written["path"]).basis) == ("extrapolated", "trained")
+    monkeypatch.setenv("CLFREQ_NVML", "sim:v100-sxm2")
+    assert predict(folder, kind).basis == "trained"
+
+
+def test_simulated_and_real_sweeps_of_one_gpu_are_not_merged(tmp_path, folder, capfd):
+    mark_simulated(other := write_sweep(tmp_path / "other"))
+    assert main(["train", str(folder), str(other)]) == 2
+    assert "one is a simulated Made-up 9000" in capfd.readouterr().err
+
+
 def test_one_small_workload_with_counts_is_enough(tmp_path):
     folder = write_sweep(tmp_path / "sweep", micro=0, apps=1, clocks={"3000": [900, 1200, 1500]})
     (folder / "workloads.csv").write_text("workload,dram_bytes,fp32_ops,items,dram_util\napp-a,1e6,1e9,1e6,0.01\n")

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from clfreq import terminal
-from clfreq.errors import InputError
+from clfreq.errors import InputError, say
 from clfreq.model import library
 from clfreq.model.default import DefaultModel
 from clfreq.sweeps import read_sweeps
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sweeps = read_sweeps(args.folders)
-    paths = [args.output or library.fitted_path(sweep.table.name, args.model) for sweep in sweeps]
+    paths = [args.output or library.fitted_path(sweep.table.name, args.model, sweep.simulated) for sweep in sweeps]
     if args.model == "paper":
         if args.output and len(sweeps) > 1:
             raise InputError(f"a file of the paper's model is for one GPU, and these folders hold {len(sweeps)}")
@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
         chips = [default.fit(sweep) for sweep in sweeps]
         for path in dict.fromkeys(paths):
             DefaultModel(tuple(chip for chip, own in zip(chips, paths, strict=True) if own == path)).save(path)
+    if not args.output and any(sweep.simulated for sweep in sweeps):
+        say("a model fitted to a simulated sweep is used only under CLFREQ_NVML=sim:GPU, or as --model PATH")
     rows = [
         {"gpu": sweep.table.name, "model": args.model, "path": str(path)}
         for sweep, path in zip(sweeps, paths, strict=True)

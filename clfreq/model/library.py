@@ -9,7 +9,7 @@ from typing import Protocol
 from clfreq.catalog import plain_name
 from clfreq.clocks import ClockTable
 from clfreq.errors import InputError, say
-from clfreq.folders import cache_dir
+from clfreq.folders import cache_dir, simulated_gpus
 from clfreq.model import default, paper, store
 from clfreq.model.curve import Curve
 from clfreq.model.evidence import Evidence
@@ -23,9 +23,10 @@ class Model(Protocol):
     def fitted_for(self, table: ClockTable) -> bool: ...
 
 
-def fitted_path(gpu_name: str, kind: str) -> Path:
-    """Where ``clfreq train`` leaves a GPU's model."""
-    return cache_dir() / "models" / f"{plain_name(gpu_name)[:60] or 'gpu'}.{kind}.npz"
+def fitted_path(gpu_name: str, kind: str, simulated: bool = False) -> Path:
+    """Where ``clfreq train`` leaves a GPU's model. One fitted to a simulation is kept apart from the real GPU's."""
+    folder = cache_dir() / "models" / ("simulated" if simulated else "")
+    return folder / f"{plain_name(gpu_name)[:60] or 'gpu'}.{kind}.npz"
 
 
 def load(path: Path) -> default.DefaultModel | paper.PaperModel:
@@ -48,7 +49,10 @@ def find(table: ClockTable, choice: str | Path = "default") -> Model:
         if not os.path.exists(choice):
             raise InputError(f"the model {str(choice)!r} is not default, paper or a file")
         return load(Path(choice))
-    if os.path.exists(fitted := fitted_path(table.name, kind)):
+    fitted = fitted_path(table.name, kind, simulated=True)
+    if not (simulated_gpus() and os.path.exists(fitted)):
+        fitted = fitted_path(table.name, kind)
+    if os.path.exists(fitted):
         try:
             return load(fitted)
         except InputError as error:
