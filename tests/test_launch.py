@@ -144,7 +144,7 @@ def test_a_live_launch_is_read_from_its_bytes(kernels):
     scalars = {1: struct.pack("bdi4x", 1, 2.0, 7), 2: struct.pack("2i", 99, 3), 3: b"\xc8"}
     _, fp64_share, work = describe_live(kernels["by_value"], [1], None, scalars, {})
     assert (work["sf_ops"], work["fp64_ops"], work["fp32_ops"]) == (221, 221 * (3 + 9), 0)  # a root takes nine more
-    assert 0.7 < fp64_share < 0.8
+    assert fp64_share == kernels["by_value"].fp64_share == 1  # its integer operations do not count
     too_long = describe_live(kernels["counted"], [64], [64], {1: struct.pack("q", 1000)}, {})
     assert too_long == describe(kernels["counted"], [64], {})
 

@@ -41,7 +41,7 @@ Sampled = Any  # a number, or an array with one for each sample
 
 class Description(NamedTuple):
     shares: dict[str, float]  # the ten, weighted by trip counts
-    fp64_share: float  # of all the operations that they count
+    fp64_share: float  # of the floating-point operations among those
     work: dict[str, float]  # the launch's totals
 
 
@@ -157,8 +157,9 @@ def _dram_bytes(stream: dict[str, Any], values: list[Sampled], items: float, buf
 def _summary(each: Mapping[str, float], items: float, dram_bytes: float) -> Description:
     """From the operations of the mean work-item."""
     counts = {name: max(0.0, each.get(name, 0.0)) for name in (*FEATURES, FP64, *MORE)}
+    floating = sum(counts[name] for name in sorted(FLOATING))
     work = {
-        "fp32_ops": max(0.0, sum(counts[name] for name in sorted(FLOATING)) - counts[FP64]) + counts[MORE_FP32],
+        "fp32_ops": max(0.0, floating - counts[FP64]) + counts[MORE_FP32],
         "fp64_ops": counts[FP64] + counts[MORE_FP64],
         "int_ops": sum(counts[name] for name in FEATURES if name.startswith("int_")) + counts[MORE_INT],
         "sf_ops": counts["sf"] + counts[MORE_SF],
@@ -166,7 +167,7 @@ def _summary(each: Mapping[str, float], items: float, dram_bytes: float) -> Desc
         "global_ops": counts["gl_access"],
     }
     work = {"dram_bytes": dram_bytes, **{name: count * items for name, count in work.items()}, "items": items}
-    return Description(shares(counts), counts[FP64] / (sum(counts[name] for name in FEATURES) or 1), work)
+    return Description(shares(counts), min(1.0, counts[FP64] / (floating or 1)), work)
 
 
 def _describe(kernel: Kernel, launch: _Launch) -> Description:

@@ -20,8 +20,9 @@ UNKNOWN = -1.0
 
 def traits(evidence: Evidence) -> list[float]:
     work = evidence.work or Work()
-    floating = work.fp32_ops + work.fp64_ops + work.sf_ops
-    fp64_share = work.fp64_ops / floating if floating > 0 else evidence.fp64_share
+    fp64_share, floating = evidence.fp64_share, work.fp32_ops + work.fp64_ops
+    if fp64_share is None and floating > 0:
+        fp64_share = work.fp64_ops / floating
     known = {**(evidence.shares or {}), **(evidence.utilisation or {}), "fp64_share": fp64_share}
     return [UNKNOWN if (value := known.get(name)) is None else value for name in TRAITS]
 

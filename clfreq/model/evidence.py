@@ -37,7 +37,7 @@ class Work:
 @dataclass(frozen=True)
 class Evidence:
     shares: Mapping[str, float] | None = None  # the ten, weighted by loop trip counts where the launch is known
-    fp64_share: float | None = None  # of the floating-point operations; taken from ``work`` where that has any
+    fp64_share: float | None = None  # of the floating-point operations; if None, it is taken from ``work``
     work: Work | None = None
     utilisation: Mapping[str, float] | None = None  # any of UTILISATIONS, as fractions, at stock clocks
     observations: Sequence[Observation] = ()
