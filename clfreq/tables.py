@@ -17,9 +17,8 @@ from clfreq.files import MB, decode, read_bytes
 MAX_BYTES = 64 * MB
 HEADER_WITHIN_LINES = 30
 MAX_COLUMNS = 1000
-UNITS: dict[
-    str, dict[str, float]
-] = {  # by the end of a column's name: what a title or a cell may end in, and the factor to the column's own unit
+# By the end of a column's name: what a title or a cell may end in, and the factor to the column's own unit.
+UNITS: dict[str, dict[str, float]] = {
     "mhz": {"mhz": 1, "ghz": 1e3},
     "ms": {"ms": 1, "msec": 1, "s": 1e3, "sec": 1e3, "seconds": 1e3, "us": 1e-3, "μs": 1e-3, "ns": 1e-6},
     "w": {"w": 1, "watts": 1, "mw": 1e-3, "kw": 1e3},
@@ -160,9 +159,15 @@ def _name_columns(titles: list[str], where: str) -> tuple[list[str], dict[str, f
 
 
 def read_table(path: Path, required: Sequence[str]) -> list[Row]:
-    """The rows below the header, by lower-case column name. Titles, blank rows, comments and totals are passed over."""
-    text = unicodedata.normalize("NFKC", decode(read_bytes(path, MAX_BYTES)))
-    lines = io.StringIO(_INVISIBLE.sub("", text)).readlines()
+    return parse_table(decode(read_bytes(path, MAX_BYTES)), required, path)
+
+
+def parse_table(text: str, required: Sequence[str], path: Path) -> list[Row]:
+    """The rows below the header, by lower-case column name. Titles, blank rows, comments and totals are passed over.
+
+    ``path`` only names the text in messages.
+    """
+    lines = io.StringIO(_INVISIBLE.sub("", unicodedata.normalize("NFKC", text))).readlines()
     start, separator = _find_header(lines, required, path)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     try:

@@ -9,7 +9,6 @@ import csv
 import gzip
 import io
 import re
-import tempfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,19 +91,17 @@ class Trace:
         units = [name.rpartition("_")[2] for name in self.columns]
         keys = [f"column{index}" + (f"_{unit}" if unit in tables.UNITS else "") for index, unit in enumerate(units)]
         rows = self.rows[start : start + BLOCK_LINES]
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "block.csv")
-            path.write_text("\n".join([self.separator.join(keys), *rows]), "utf-8")
-            try:
-                table = tables.read_table(path, keys[:1])
-                if len(table) != len(rows):
-                    raise self.error(start, "a quoted cell here or below runs over the end of its line")
-                return np.array([[_number(row, keys[index]) for index in indices] for row in table])
-            except InputError as error:
-                if not (found := re.match(rf"{re.escape(str(path))}, line (\d+): (.*)", str(error))):
-                    raise InputError(str(error).replace(str(path), str(self.path))) from None
-                cause = re.sub(r"^column(\d+)\w*", lambda key: self.columns[int(key[1])], found[2])
-                raise self.error(start + max(0, int(found[1]) - 2), cause) from None
+        try:
+            table = tables.parse_table("\n".join([self.separator.join(keys), *rows]), keys[:1], self.path)
+            values = np.array([[_number(row, keys[index]) for index in indices] for row in table])
+        except InputError as error:
+            if not (found := re.match(rf"{re.escape(str(self.path))}, line (\d+): (.*)", str(error))):
+                raise
+            cause = re.sub(r"^column(\d+)\w*", lambda key: self.columns[int(key[1])], found[2])
+            raise self.error(start + max(0, int(found[1]) - 2), cause) from None
+        if len(values) != len(rows):
+            raise self.error(start, "a quoted cell here or below runs over the end of its line")
+        return values
 
 
 def _number(row: tables.Row, key: str) -> float:

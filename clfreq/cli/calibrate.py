@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from clfreq.cli.predict import _argument, _global_size
+from clfreq.cli.predict import parse_argument, parse_global_size
 from clfreq.errors import InputError, printable, say
 from clfreq.training import cases
 from clfreq.training.calibration_folder import Folder
@@ -48,8 +48,8 @@ def _cases(args: argparse.Namespace) -> list[cases.Case]:
     if args.source and not args.source.is_dir():
         if args.size or not args.sizes:
             raise InputError("give a kernel's sizes with --global, as in --global 512,512")
-        sizes = list(dict.fromkeys(tuple(_global_size(text) or ()) for text in args.sizes))
-        return cases.file_cases(args.source, args.options, sizes, dict(map(_argument, args.arg)))
+        sizes = list(dict.fromkeys(tuple(parse_global_size(text) or ()) for text in args.sizes))
+        return cases.file_cases(args.source, args.options, sizes, dict(map(parse_argument, args.arg)))
     if args.sizes or args.arg or args.options:
         raise InputError("--global, --arg and --options describe a FILE.cl")
     if args.source:

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser._negative_number_matcher = re.compile(r"-(?!h$)[^-]")
 
 
-def _global_size(text: str | None) -> list[int] | None:
+def parse_global_size(text: str | None) -> list[int] | None:
     if text is None:
         return None
     if not re.fullmatch(r"\s*[1-9]\d{0,17}(\s*[,x×]\s*[1-9]\d{0,17}){0,2}\s*", text):
@@ -56,7 +56,7 @@ def _global_size(text: str | None) -> list[int] | None:
     return [int(size) for size in re.findall(r"\d+", text)]
 
 
-def _argument(text: str) -> tuple[str, float]:
+def parse_argument(text: str) -> tuple[str, float]:
     name, _, value = (part.strip() for part in text.partition("="))
     try:
         number = int(value, 16) if value.lower().startswith("0x") else float(re.sub(r"(?<=[\d.])[fFuUlL]+$", "", value))
@@ -69,7 +69,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
     if (args.file is None) == (args.workloads is None):
         raise InputError("give either a kernel's FILE or --workloads")
     if args.file:
-        size, scalars = _global_size(args.global_size), dict(map(_argument, args.arg))
+        size, scalars = parse_global_size(args.global_size), dict(map(parse_argument, args.arg))
         return subjects(analyse_file(args.file, args.options), size, scalars)
     if args.options or args.global_size or args.arg:
         raise InputError("--options, --global and --arg describe a kernel's FILE, not --workloads")
