@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from clfreq import settings
+from clfreq.cli.report import show
 from clfreq.cli.run import add_settings, command_of
 from clfreq.errors import InputError, say
 from clfreq.reports import comparison, reader, words
@@ -99,5 +100,5 @@ def run(args: argparse.Namespace) -> int:
             status = stop.status
     if (pairs := min(map(len, runs.values()))) >= 2:
         result = comparison.compare(runs["observe"][:pairs], runs["control"][:pairs])
-        print(json.dumps(result) if args.json else comparison.render(result), flush=True)
+        show(json.dumps(result) if args.json else comparison.render(result))
     return status

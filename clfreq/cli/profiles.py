@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from clfreq import terminal
+from clfreq.cli.report import show
 from clfreq.errors import InputError
 from clfreq.governor import profiles
 from clfreq.reports import words
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"format": FORMAT, "profiles": entries, "unreadable": unreadable}))
         return 0
     columns = ["Kernel", "GPU", ">Time at stock", "Core MHz tried", "Saved"]
-    print(terminal.table(columns, map(_row, entries)) if entries else "No profile is stored.")
+    show(terminal.table(columns, map(_row, entries)) if entries else "No profile is stored.")
     if unreadable:
         print(f"Damaged, or from a newer clfreq: {words.count(len(unreadable), 'file')}, which --json names.")
     return 0

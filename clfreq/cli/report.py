@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from clfreq.errors import InputError
@@ -17,6 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
+def show(text: str) -> None:
+    """Print it, also where the locale lacks some of its characters."""
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
+
+
 def run(args: argparse.Namespace) -> int:
     if args.output and args.output.suffix.lower() not in (".json", ".html"):
         raise InputError(f"the report {args.output} must be a .json or .html file")
@@ -26,5 +32,5 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(data))
     elif not args.output:
-        print(Report(data))
+        show(str(Report(data)))
     return 0

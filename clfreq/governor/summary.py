@@ -20,6 +20,7 @@ from clfreq.governor.subject import Subject, blend
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
 from clfreq.reports import FORMAT
+from clfreq.reports.words import TOO_BRIEF
 from clfreq.settings import Settings
 
 Entry = dict[str, Any]
@@ -49,7 +50,7 @@ def _choice(subject: Subject, station: Station, settings: Settings) -> tuple[Clo
         return subject.target, subject.reason
     if settings.clocks:
         return subject.best(settings), "CLFREQ_CLOCKS"
-    return subject.best(settings), "still learning" if has_moved else "too brief to switch"
+    return subject.best(settings), "still learning" if has_moved else TOO_BRIEF
 
 
 def _is_analysed(kind: Kind) -> bool:
@@ -129,7 +130,9 @@ def _kernel(slots: list[Slot], homes: dict[Kind, Subject], phases: list[Subject]
     }
     if station := main.station:
         kind, settings = main.launch(station).kind, main.settings
-        subject = homes.get(kind) or Subject(station.card, {kind: 1.0}, is_phase=False)
+        subject = (
+            homes.get(kind) or station.auto.kernels.get(kind) or Subject(station.card, {kind: 1.0}, is_phase=False)
+        )
         if settings.switch == "launch" and not subject.spent:
             subject = station.each.choose(kind, settings)
         entry |= _decision(subject, station, settings, with_curve)

@@ -54,7 +54,7 @@ def _headline(report: Entry) -> Iterator[Markup]:
     if words.SIMULATED in caveats:
         yield _tag("p.warning", words.SIMULATED)
     cards = [
-        _tag("div.card", _tag("div.quiet", label, " ", _basis(basis)), _tag("div.value", value), _tag("div", detail))
+        _tag("div.card", _tag("div.quiet", label), _tag("div.value", value), _tag("div", detail), _basis(basis))
         for label, value, detail, basis in words.headline(report)
     ]
     yield _tag("div.cards", *cards)
@@ -76,16 +76,16 @@ def _timelines(report: Entry) -> Iterator[Markup]:
 
 def _card(kernel: Entry, simulated: bool) -> Markup:
     clocks, saving, basis, reason = words.decision(kernel, simulated)
-    choice = "Stock clocks" if clocks == "stock" else f"{clocks} MHz" + f" saves {saving} " * bool(basis)
+    choice = "Stock clocks" if clocks == "stock" else f"{clocks} MHz" + f" saves {saving}" * bool(basis)
     shares = sorted((kernel.get("features") or {}).items(), key=lambda share: -share[1])
-    mix = ", ".join(f"{words.shorten(name, 12)} {words.percent(share)}" for name, share in shares[:4] if share)
+    mix = ", ".join(f"{words.shorten(name, 12)} {words.percent(share)}" for name, share in shares[:3] if share)
     return _tag(
         "div.card",
-        _tag("h3", _name(kernel)),
-        _tag("div", choice, _basis(basis)),
+        _tag("h3", _name(kernel), " ", _basis(basis)),
+        _tag("div", choice),
         _tag("div.quiet.small", reason),
         _plot("pareto", "Energy against speed for each pair of clocks", figures.pareto(kernel, simulated)),
-        _tag("div.quiet.small", f"Instructions: {mix}" if mix else "Not analysed"),
+        _tag("div.quiet.small", mix or "not analysed"),
     )
 
 

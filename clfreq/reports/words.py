@@ -12,6 +12,7 @@ Unit = Callable[[float], str]
 NONE = "-"
 LONGEST_TEXT = 300
 SIMULATED = "SIMULATED GPU: its clocks, power and energy say nothing about real hardware."
+TOO_BRIEF = "too brief to switch"
 DECISION = ("Core/mem MHz", "Saving", "Basis", "Reason")
 EVIDENCE = ("Launches", "Time each", "Speed", "Energy", "Speed", "Energy", "Model")
 
@@ -134,6 +135,8 @@ def caveats(report: Entry) -> list[str]:
             "Saving and slowdown are estimates against a run at stock that did not happen; ranges are 90% intervals. "
             "To measure them, use clfreq compare."
         )
+        if any(kernel.get("reason", "").startswith(TOO_BRIEF) for kernel in report["kernels"]):
+            lines.append(f"What was {TOO_BRIEF} ran at stock: its clocks and saving are what the policy would choose.")
     elif any(kernel.get("choice") for kernel in report["kernels"]):
         lines.append("Everything ran at stock: the clocks and savings below are what the policy would choose.")
     return lines
