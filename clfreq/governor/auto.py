@@ -33,12 +33,13 @@ class Auto(Tracker):
         self._planner = Planner(card, self.ledger, self.rhythm)
         self._forecast = Forecast(self.rhythm)
         self._served: Subject | None = None
+        self._is_ahead = False  # whether it was served before its turn
         self._replan_s = -math.inf
 
     def decide(self, now_s: float) -> float:
         """Update ``wish``. Returns the time by which to sample the clocks and call again."""
         idle_s, timeline = self._catch_up(now_s), self.timeline
-        is_high = timeline.asked.core_mhz > HIGH_CLOCK * self.card.table.top.core_mhz
+        is_high = self.wish is None or timeline.asked.core_mhz > HIGH_CLOCK * self.card.table.top.core_mhz
         if idle_s > max(IDLE_AT_HIGH_CLOCK_S if is_high else IDLE_S, 4 * timeline.switch_s):
             self.wish = self.subject = self._served = None
             return math.inf
@@ -57,7 +58,8 @@ class Auto(Tracker):
         # Seconds at stock since the subject's turn began, and those that are sure to follow.
         done_s, sure_s = rhythm.lasted_s(subject), 0.0
         if running:
-            progress_s = (now_s - running.start_s) * self._speedup(subject, self.timeline.in_force)
+            parts = self.timeline.split(min(running.start_s, now_s), now_s)
+            progress_s = sum((to_s - from_s) * subject.speedup(setting) for setting, from_s, to_s in parts)
             done_s, sure_s = done_s + progress_s, max(running.launch.stock_s - progress_s, 0)
         elif subject.is_phase:
             done_s += self.phases.held_back_s + min(now_s - self._booked_until_s, TICK_S)
@@ -67,16 +69,18 @@ class Auto(Tracker):
                 self._plan(Turn(rhythm.crowd() or {subject: 1.0}, math.inf, rhythm.own_s), now_s)
             return math.inf
         coming, in_s = self._coming(subject, done_s, now_s)
-        if coming and in_s <= 0:
+        if coming and (in_s <= 0 or (coming is self._served and in_s < switch_s + TICK_S)):
             if coming is not self._served:
-                self._plan(self._turn(coming, rhythm.usual_s(coming), 0), now_s)
+                launch_s = 0 if coming.is_phase else next(iter(coming.mix)).at_stock.mean_s
+                self._plan(self._turn(coming, rhythm.usual_s(coming), launch_s), now_s)
+                self._is_ahead = True
         elif running and not running.launch.has_baseline and not self._is_blind:
             self._first_launch(subject, running, now_s)
         elif running and running.launch.stock_s >= SETTLED_PLAN_EVERY_S:
             if now_s >= running.replan_s or subject is not self._served:
                 self._plan_launch(self._turn(subject, length_s, sure_s), running, now_s)
         elif subject is not self._served or now_s >= self._replan_s:
-            self._plan(self._turn(subject, length_s, max(sure_s, switch_s)), now_s)
+            self._plan(self._turn(subject, length_s, sure_s), now_s)
         return now_s + in_s if in_s > 0 else math.inf
 
     @property
@@ -104,10 +108,13 @@ class Auto(Tracker):
     def _turn(self, subject: Subject, length_s: float, commit_s: float) -> Turn:
         """A subject's clocks also hold for the start of the next one's turn, or for all of it if that is brief."""
         habit = self.rhythm.habits.get(subject)
-        commit_s = max(commit_s, self.timeline.switch_s)
+        turn = Turn({subject: 1.0}, math.inf, max(commit_s, self.timeline.switch_s))
+        turn.trial_s = max(PART_TRIAL_S, PART_TRIAL_SHARE * commit_s)
+        if commit_s < 1.5 * turn.trial_s + self.timeline.switch_s:
+            turn.trial_s = 1.5 * commit_s  # the whole launch, unless it overruns
         if not habit or length_s > 2 * habit.length_s:
-            return Turn({subject: 1.0}, math.inf, commit_s)
-        successor, turn = habit.successor, Turn({subject: 1.0}, length_s, commit_s)
+            return turn
+        successor, turn.length_s = habit.successor, length_s
         if (spill_s := self.rhythm.usual_s(successor)) >= self.rhythm.own_s:
             lag_s = self._lag_s(successor)
             turn.waits = not successor.has_baseline and not successor.is_phase and lag_s > NEARLY_STOCK * spill_s
@@ -125,14 +132,17 @@ class Auto(Tracker):
             self.wish = subject.target
 
     def _plan_launch(self, turn: Turn, running: Running, now_s: float) -> None:
-        trial_s = max(PART_TRIAL_S, PART_TRIAL_SHARE * running.launch.stock_s)
-        turn.trial_s = min(trial_s, turn.commit_s) if running.may_try else None
-        self._plan(turn, now_s)
-        is_part = turn.lead.reason == TRYING and turn.commit_s > 2 * trial_s + self.timeline.switch_s
-        running.replan_s, running.may_try = now_s + trial_s if is_part else math.inf, False
+        trial_s = turn.trial_s or 0
+        if not running.may_try:
+            turn.trial_s = None
+        if not (self._is_ahead and turn.lead is self._served):
+            self._plan(turn, now_s)
+        is_trial, self._is_ahead = running.may_try and turn.lead.reason == TRYING, False
+        running.replan_s, running.may_try = now_s + trial_s if is_trial else math.inf, False
 
     def _plan(self, turn: Turn, now_s: float) -> None:
         self._served = lead = turn.lead
+        self._is_ahead, turn.is_rank = False, not self.idle_earns
         if self._is_blind:
             self._trust_prediction(lead)
             self.wish = lead.target

@@ -28,10 +28,10 @@ class Card:
 
     def limit(self, low: Clocks, high: Clocks) -> None:
         pairs = grid(self.table)
-        self.allowed = ((pairs >= low) & (pairs <= high)).all(axis=1)
+        self.allowed = np.logical_and.reduce((pairs >= low) & (pairs <= high), axis=1)
 
     def is_busy_reading(self, core_mhz: int) -> bool:
-        return core_mhz >= IDLE_BELOW * grid(self.table)[self.allowed, 0].max(initial=0)
+        return core_mhz >= IDLE_BELOW * float(grid(self.table)[self.allowed, 0].max(initial=0))
 
     def stock_near(self, core_mhz: float, mem_mhz: int | None = None) -> Clocks:
         """A listed pair for clocks that were reached. One in use is preferred, since each costs the model a prior."""

@@ -19,6 +19,10 @@ class Duration:
     total_s: float = 0.0
     launches: float = 0.0
 
+    @property
+    def mean_s(self) -> float:
+        return self.total_s / self.launches if self.launches else 0
+
     def add(self, total_s: float, launches: float) -> None:
         keep = min(1, max(MEMORY_S / self.total_s, MEMORY_LAUNCHES / self.launches)) if self.total_s else 1
         self.total_s = self.total_s * keep + total_s
@@ -59,8 +63,8 @@ class Launch:
     def stock_s(self) -> float:
         own, shared = self._at_stock, self.kind.at_stock
         if own.launches and self._era == self.kind.era:
-            return max(own.total_s / own.launches, LEAST_S)
-        return max(shared.total_s / shared.launches * self.size if shared.launches else self.watched_s, LEAST_S)
+            return max(own.mean_s, LEAST_S)
+        return max(shared.mean_s * self.size if shared.launches else self.watched_s, LEAST_S)
 
     @property
     def watched_s(self) -> float:

@@ -71,11 +71,9 @@ class Phases:
         self.held_back_s += piece.stock_s
         self._unchecked_s += piece.stock_s
         self.lasted_s += piece.stock_s
-        if (
-            self._unchecked_s >= view_s / 4
-            and (self.current or self.held_back_s >= view_s / 2)
-            or len(recent) > MAX_HELD
-        ):
+        if (self._unchecked_s >= view_s / 4 and (self.current or self.held_back_s >= view_s / 2)) or len(
+            recent
+        ) > MAX_HELD:
             self._unchecked_s = 0
             self._check(view_s)
         keep = MAX_HELD // 2 if len(recent) > MAX_HELD else MAX_HELD

@@ -18,20 +18,23 @@ from clfreq.governor.card import STOCK, Card
 from clfreq.governor.ledger import AIM, Ledger, cap_of
 from clfreq.governor.rhythm import Rhythm
 from clfreq.governor.subject import Subject
+from clfreq.governor.timeline import SWITCH_PRICE_S
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve, Floats, Mask, least_speedup
 from clfreq.settings import Settings
 
 MEASURING, TRYING = "measuring at stock", "trying these clocks"
 PRICES_W = np.append(0, np.geomspace(1, 1e4, 127))
+LEAST_PRICE, RANK_PRICE = 0.01, 0.1  # of the power at stock; a rank's time also costs the others' wait
 USUAL_W = 200.0
 SPEND_OVER_S = 4.0  # at least; time in hand is spent, and a debt repaid, over this long
-SWITCH_PRICE_S = 0.001  # taken to be lost to a switch, beyond its delay
-WORTH_A_MOVE, WORTH_LEAVING_STOCK, WORTH_A_TRIAL = 0.003, 0.006, 0.001  # shares of the cost
+WORTH_A_MOVE, WORTH_LEAVING_STOCK, WORTH_A_TRIAL = 0.003, 0.006, 0.002  # shares of the cost
 SURPRISE = 1.5  # the model's errors have longer tails than its deviations say
+WIDEST_DOUBT = 0.4
 FUTURE_S = 8.0  # work is expected to go on for as long again as it has, and this much more
 DWELL_S = 0.5  # a move under a cap must be affordable for this long
-STOCK_AGAIN_S = 3.0  # the most that is spent at stock to make sure of a small saving
+RANKS = 4  # taken to share the time in hand, since the trials of each delay them all
+STOCK_AGAIN_S = 3.0  # about the most that is spent at stock to make sure of a small saving
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Turn:
     spill: dict[Subject, float] = field(default_factory=dict)  # others that run at this setting for a while
     trial_s: float | None = 0.0  # the least that a trial would last; None if there may be none
     waits: bool = False  # the next subject needs to start at stock
+    is_rank: bool = False  # other GPUs wait for this one, so time saved up here may have been lost there
 
     @property
     def lead(self) -> Subject:
@@ -101,7 +105,7 @@ class Planner:
                 slowdowns += seconds * self._outlooks[subject].slowdowns
         over_s = max(SPEND_OVER_S, ledger.stock_s / 4)
         allowed_s = (AIM * cap + ledger.in_hand_s / over_s) * (sum(recent.values()) + self._rhythm.idle_s)
-        price_w = PRICES_W[min(np.count_nonzero(slowdowns > allowed_s), len(PRICES_W) - 1)]
+        price_w = PRICES_W[min(int((slowdowns > allowed_s).sum()), len(PRICES_W) - 1)]
         # At that price two settings tie, one too slow and one too fast. The time in hand decides, so they take turns.
         return float(price_w * math.exp(-min(max(4 * ledger.in_hand_s / (cap * over_s + 1e-9), -0.3), 0.3)))
 
@@ -120,7 +124,9 @@ class Planner:
         energy, energy_sd, slowdown, slowdown_sd, worst = rows / sum(shares.values())
         allowed = self._outlooks[lead].allowed.copy()
         allowed[lead.index(STOCK)] = False  # choosing stock sets nothing
-        price = (0 if cap is None else self._price_w(cap)) / energy[stock]
+        price = max(
+            0 if cap is None else self._price_w(cap) / energy[stock], RANK_PRICE if turn.is_rank else LEAST_PRICE
+        )
         cost, sd = energy / energy[stock] + price * slowdown, energy_sd / energy[stock] + price * slowdown_sd
         held, present = self._place.get(lead.target, stock), self._place.get(wish, stock)
         trial_s = max(turn.trial_s or 0, lead.trial_s + 0.1 + switch_s)
@@ -130,9 +136,13 @@ class Planner:
             fit &= likely <= self._ledger.room(cap, max(turn.commit_s + switch_s, min(DWELL_S, turn.length_s)))
             fit[held] = allowed[held] and likely[held] <= self._ledger.room(cap, turn.commit_s + switch_s)
             fit &= worst <= self._ledger.room(cap, trial_s) + 2 * cap
-            may_try &= worst <= self._ledger.room(cap, trial_s)
+            # A trial ends by the clock, so it cannot lose more time than it lasts.
+            may_try &= worst / (1 + worst) <= self._ledger.room(cap, trial_s * (RANKS if turn.is_rank else 1))
+            if turn.is_rank:
+                fit &= slowdown <= cap
+                may_try &= slowdown - 2 * slowdown_sd <= cap
             fit[stock] = True
-        if settings.policy.name == "fastest":
+        if settings.policy.name == "fastest" and slowdown[fit].min() < -2 * pareto.TOP_SPEED_MARGIN:  # else, a cap
             fit &= 1 + slowdown <= (1 + slowdown[fit].min()) / (1 - pareto.TOP_SPEED_MARGIN)
             best = int(np.where(fit, energy, np.inf).argmin())
             is_close = fit[held] and energy[held] - energy[best] < 3 * WORTH_A_MOVE * energy[stock]
@@ -147,7 +157,9 @@ class Planner:
                 return lead.target, lead.reason
             if best != stock and self._is_in_doubt(turn, self._settings[best], 1 - cost[best], sd[best]):
                 return STOCK, MEASURING
-            if (trial := self._trial(turn, cost - cost[best], sd, best, may_try, trial_s)) is not None:
+            if (
+                trial := self._trial(turn, cost + price, sd, best, may_try, trial_s / (1 + slowdown), trial_s)
+            ) is not None:
                 lead.trials += 1
                 return self._settings[trial], TRYING
         if fit[held] and cost[held] - cost[best] < WORTH_A_MOVE and turn.has_measured(lead.target):
@@ -161,19 +173,23 @@ class Planner:
     def _is_in_doubt(self, turn: Turn, setting: Clocks, gain: float, sd: float) -> bool:
         """Whether a saving is so small that it may be an error of the brief measurement at stock."""
         stock_s, there_s = (turn.lead.cell(one).actual_s for one in (STOCK, setting))
-        return gain < min(1.5 * sd, 0.04) and stock_s < min(
-            there_s / (1 if turn.lead.target == STOCK else 3), STOCK_AGAIN_S
-        )
+        enough_s = min(there_s / (1 if turn.lead.target == STOCK else 3), STOCK_AGAIN_S + there_s / 10)
+        return gain < 1.5 * sd and stock_s < enough_s
 
-    def _trial(self, turn: Turn, loss: Floats, sd: Floats, best: int, may_try: Mask, trial_s: float) -> int | None:
+    def _trial(
+        self, turn: Turn, cost: Floats, sd: Floats, best: int, may_try: Mask, work_s: Floats, trial_s: float
+    ) -> int | None:
         """The setting whose likely gain, over the rest of the work, most exceeds what trying it is expected to cost."""
         lead = turn.lead
         so_far_s = sum(cell.actual_s for cell in lead.cells.values()) / turn.members[lead]
         if not turn.has_measured(self._settings[best]) or lead.trials >= 2 + 1.5 * math.log2(1 + so_far_s / trial_s):
             return None
         future_s = FUTURE_S + so_far_s
-        apart = SURPRISE * np.sqrt(np.maximum(sd**2 - sd[best] ** 2, 0))  # the error at stock is common to both
-        worth_s = np.where(may_try, _improvement(-loss, apart) * future_s - np.maximum(loss, 0) * trial_s, 0)
-        worth_s[[self._place[one] for one in lead.cells if one in self._place and turn.has_measured(one)]] = 0
+        known = {self._settings[best], *(one for one in lead.cells if one in self._place and turn.has_measured(one))}
+        apart = np.sqrt(np.maximum(sd**2 - sd[best] ** 2, 0)) / cost  # the error at stock is common to both
+        least = min(cost[self._place[one]] for one in known) if not turn.is_rank else cost[best]
+        gain = least * _improvement(np.log(least / cost), np.minimum(SURPRISE * apart, WIDEST_DOUBT))
+        worth_s = np.where(may_try, gain * future_s - np.maximum(cost - cost[best], 0) * work_s, 0)
+        worth_s[[self._place[one] for one in known]] = 0
         trial = int(worth_s.argmax())
         return trial if worth_s[trial] > WORTH_A_TRIAL * future_s else None

@@ -131,12 +131,16 @@ class Powers:
         self._covariance -= np.outer(gain, spread)
         # What counts is the difference from the power at stock, from which a shared error, as idle power's, drops out.
         places, covariance = {cell: i for i, cell in enumerate(self._unknowns)}, self._covariance
+        # Subjects that always share their windows cannot be told apart, but then it is their sum that decides.
+        together = 4 * row @ covariance @ row if row[places[self.idle]] < 0.1 else math.inf
         for cell, i in places.items():
             variance, j = covariance[i, i], places.get(self._unknowns[cell] or self.idle, i)
             if cell is self._unknowns[cell] and (idle := places[self.idle]) != i:
                 variance -= covariance[i, idle] ** 2 / max(covariance[idle, idle], 1e-12)
             elif i != j:
                 variance = min(variance, variance + covariance[j, j] - 2 * covariance[i, j])
+            if row[i] > 0.25:
+                variance = min(variance, together)
             if self._mean[i] > 0:
                 cell.power_w = float(self._mean[i])
-                cell.power_error = max(math.sqrt(max(variance, 0)) / cell.power_w, LEAST_ERROR)
+                cell.power_error = max(min(math.sqrt(max(variance, 0)) / cell.power_w, cell.power_error), LEAST_ERROR)

@@ -22,7 +22,7 @@ SCATTER = 0.02  # of one duration, until there are several
 LEAST_ERROR = 0.002
 POWER_IS_KNOWN = 0.04  # a standard error below this
 TRIAL_S, LONGEST_TRIAL_S = 0.2, 1.0  # a trial ends between these, once its power is known
-LEAST_PART = 0.2  # of a launch's time, for a setting's speed to be told from it
+LEAST_PART = 0.15  # of a launch's time, for a setting's speed to be told from it
 MAX_CELLS = 16  # that the model is given, and that a profile keeps
 MISMATCH = 0.06
 CLAMPED = 0.03
@@ -129,7 +129,7 @@ class Subject:
             return self._add(setting, spent[setting], stock_s, 1)
         doubts = self._latest.speedup_sd
         told = [one for one in spent if spent[one] >= min(LEAST_PART, 1 / len(spent)) * sum(spent.values()) * 0.99]
-        setting = max(told, key=lambda one: spent[one] * (doubts[self.index(one)] + LEAST_ERROR))
+        setting = max(told, key=lambda one: (not self.cell(one).pieces, spent[one] * doubts[self.index(one)]))
         if not self.has_measured(STOCK) and spent.get(STOCK, 0) > 0.6 * sum(spent.values()):
             setting = STOCK
         left_s = stock_s - sum(spent[other] * self.speedup(other) for other in spent if other != setting)

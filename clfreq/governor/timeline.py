@@ -9,6 +9,7 @@ from clfreq.clocks import Clocks
 from clfreq.governor.card import STOCK
 
 USUAL_SWITCH_S = 0.005
+SWITCH_PRICE_S = 0.001  # taken to be lost to a switch, beyond its delay
 LONGEST_SETTLING_S, LONGEST_SWITCH_S = 0.6, 2.0
 
 

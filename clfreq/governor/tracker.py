@@ -14,15 +14,15 @@ from clfreq.governor.phases import Mix, Phases, Piece
 from clfreq.governor.power import Counter, Powers, Stay
 from clfreq.governor.rhythm import Rhythm
 from clfreq.governor.subject import Subject
-from clfreq.governor.timeline import Timeline
+from clfreq.governor.timeline import SWITCH_PRICE_S, Timeline
 from clfreq.settings import Settings
 
 PAUSE_S = 0.035  # the shim watches a launch every 20 ms, so a longer gap means that the host paused
 SEAM_S = 0.001  # a gap that polling cannot tell from none
 BATCH_S = 0.015  # shorter launches are timed together, which also averages out the polling
 LONG_S = 0.05  # the energy counter can tell a launch of this length from its neighbours
-NEARLY_STOCK = 0.1  # the share of a first baseline that may have run at other clocks
-BASELINE_DOUBT = 0.6  # standard errors of a baseline that the ledger counts as lost
+NEARLY_STOCK = 0.1  # the share of a first baseline that may have run at other clocks; a third of it for later ones
+BASELINE_DOUBT = 0.4  # standard errors of a baseline that the ledger counts as lost
 MAX_KERNELS = 1024
 
 
@@ -160,11 +160,12 @@ class Tracker:
         weights = {launch: count * launch.stock_s for launch, count in counts.items()}
         stock_s = sum(weights.values())
         is_known = sum(weight for launch, weight in weights.items() if launch.has_baseline) > 0.9 * stock_s
-        is_baseline = is_timed and away_s <= NEARLY_STOCK * took_s * (not is_known)
+        is_baseline = is_timed and away_s <= NEARLY_STOCK * took_s / (3 if is_known else 1)
         if is_baseline:
             seen_s = sum(count * launch.watched_s for launch, count in counts.items())
+            clean_s = max(modelled_s - SWITCH_PRICE_S * (len(parts) - 1), modelled_s / 2)
             for launch, count in counts.items():
-                launch.ran_at_stock(count * launch.watched_s * modelled_s / seen_s, count)
+                launch.ran_at_stock(count * launch.watched_s * clean_s / seen_s, count)
         scale = 1 if is_known and is_timed else modelled_s / stock_s
         stock_s, mix = stock_s * scale, dict.fromkeys((launch.kind for launch in counts), 0.0)
         for launch, weight in weights.items():

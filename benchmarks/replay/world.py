@@ -1,0 +1,118 @@
+"""The truth that a replay runs on: each application's measured time and power at every clock of a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from clfreq.catalog import plain_name
+from clfreq.clocks import ClockTable
+from clfreq.model import default
+from clfreq.model.curve import Floats, grid, stock_index
+from clfreq.model.evidence import Evidence
+from clfreq.model.library import Model
+from clfreq.sweeps import Sweep
+from clfreq.training.default import family, fit
+from clfreq.training.scoring import Case, cases
+
+TUNING_FOLD, REPORTED_FOLDS = 0, (1, 2)
+ERRATIC = ("Sobel5", "Sobel7")  # their rows show less energy at 135 MHz than at any other clock
+DENSE_CLOCKS, NEIGHBOURS = 100, 4
+IDLE_SHARE = 0.6  # of the least power that an application draws at the same clocks; the sweeps have no idle rows
+SLEEP_AFTER_S = 0.25  # of idling, after which a GPU that is not locked falls to its lowest clocks
+
+
+@dataclass(frozen=True, eq=False)
+class App:
+    """The lists hold a value for each pair of clocks that may be asked for, and for one second of work at stock."""
+
+    name: str
+    time_s: list[float]
+    energy_j: list[float]
+    reached: list[int]  # the pair that it runs at
+    evidence: Evidence
+    swept_s: float = 1.0  # the length of the launch that the evidence describes
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    name: str
+    table: ClockTable
+    apps: Sequence[App]
+    idle_w: list[float]
+    model: Model
+
+    @cached_property
+    def stock(self) -> int:
+        return stock_index(self.table)
+
+    @cached_property
+    def idle(self) -> App:
+        return App("idle", [1.0] * len(self.idle_w), self.idle_w, list(range(len(self.idle_w))), Evidence())
+
+    @cached_property
+    def asleep(self) -> App:
+        count = len(self.idle_w)
+        return App("asleep", [1.0] * count, [min(self.idle_w)] * count, [0] * count, Evidence())
+
+    def capped(self, share: float) -> World:
+        """Under a power limit at this share of the hungriest application's draw, the core clock gives way."""
+        limit_w, memory = share * max(app.energy_j[self.stock] for app in self.apps), grid(self.table)[:, 1]
+
+        def held(app: App) -> App:
+            time_s, energy_j = np.array(app.time_s), np.array(app.energy_j)
+            is_stable = (energy_j / time_s <= limit_w) | (np.diff(memory, prepend=0) > 0)
+            at = np.maximum.accumulate(np.where(is_stable, np.arange(len(memory)), 0))
+            time_s, energy_j = np.array([time_s[at], energy_j[at]]) / time_s[at[self.stock]]
+            return replace(app, time_s=time_s.tolist(), energy_j=energy_j.tolist(), reached=at.tolist())
+
+        return replace(self, apps=[held(app) for app in self.apps])
+
+
+def _smoothed(values: Floats) -> Floats:
+    """A running mean of logarithms. Without it, an oracle would collect the luckiest of 187 noisy measurements."""
+    padded = np.pad(np.log(values), NEIGHBOURS, "reflect", reflect_type="odd")
+    return np.exp(np.lib.stride_tricks.sliding_window_view(padded, 2 * NEIGHBOURS + 1).mean(axis=1))
+
+
+def _app(case: Case, is_raw: bool) -> App:
+    table = case.sweep.table
+    row = next(row for row in case.sweep.measurements[case.name] if row.clocks == table.stock)
+    time_s, energy_j = 1 / case.speedup, case.energy * row.energy_mj / row.time_ms
+    if len(time_s) > DENSE_CLOCKS and not is_raw:
+        time_s, energy_j = np.array([_smoothed(time_s), _smoothed(energy_j)]) / _smoothed(time_s)[stock_index(table)]
+    return App(
+        case.name, time_s.tolist(), energy_j.tolist(), list(range(len(time_s))), case.features, row.time_ms / 1e3
+    )
+
+
+def _model_without(families: set[str], sweeps: Sequence[Sweep]) -> Model:
+    """The embedded model, had these families been measured on no GPU."""
+    by_name, chips = {plain_name(sweep.table.name): sweep for sweep in sweeps}, []
+    for chip in default.embedded().chips:
+        if families.isdisjoint(chip.families):
+            chips.append(chip)
+        elif sweep := by_name.get(plain_name(chip.name)):
+            chips.append(fit(replace(sweep, workloads=[w for w in sweep.workloads if family(w.name) not in families])))
+    return default.DefaultModel(tuple(chips))
+
+
+def worlds(sweeps: Sequence[Sweep], fold: int, is_raw: bool = False) -> list[World]:
+    """Each GPU with its applications of one fold, and a model that has seen none of that fold."""
+    apps = {
+        sweep: [_app(case, is_raw) for case in cases(sweep) if case.scored.all() and case.name not in ERRATIC]
+        for sweep in sweeps
+    }
+    families = set(
+        sorted({family(app.name) for some in apps.values() for app in some})[fold :: 1 + len(REPORTED_FOLDS)]
+    )
+    model = _model_without(families, sweeps)
+    found = []
+    for sweep, every in apps.items():
+        if len(chosen := [app for app in every if family(app.name) in families]) > 1:
+            idle_w = IDLE_SHARE * np.min([np.divide(app.energy_j, app.time_s) for app in every], axis=0)
+            found.append(World(sweep.name, sweep.table, chosen, idle_w.tolist(), model))
+    return found
