@@ -6,7 +6,8 @@ import contextlib
 import math
 import socket
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
 
 from clfreq import __version__, ranks
 from clfreq.clocks import Clocks
@@ -14,19 +15,19 @@ from clfreq.errors import ControlError
 from clfreq.governor.card import STOCK
 from clfreq.governor.job import Job
 from clfreq.governor.kinds import Kind
+from clfreq.governor.planner import MEASURING, TRYING
 from clfreq.governor.slots import Slot
 from clfreq.governor.station import Station
 from clfreq.governor.subject import Subject, blend
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
 from clfreq.reports import FORMAT
-from clfreq.reports.words import TOO_BRIEF
+from clfreq.reports.words import TOO_BRIEF, Entry
 from clfreq.settings import Settings
 
-Entry = dict[str, Any]
+Decide = Callable[[Subject, Station, Settings], Entry]
 CURVE_POINTS, KERNELS_WITH_CURVES = 48, 100
 MOSTLY = 0.75  # of the time away from stock; the saving rests on measurements if the kernels that took it have some
-UNSETTLED = ("measuring at stock", "trying these clocks")
 
 
 def _subjects(station: Station) -> list[Subject]:
@@ -46,7 +47,7 @@ def _choice(subject: Subject, station: Station, settings: Settings) -> tuple[Clo
         return STOCK, "not analysed"
     if not has_moved and not _is_controlled(station):
         return subject.best(settings), "not controlled" if settings.mode == "control" else "observing only"
-    if subject.reason not in UNSETTLED:
+    if subject.reason not in (MEASURING, TRYING):
         return subject.target, subject.reason
     if settings.clocks:
         return subject.best(settings), "CLFREQ_CLOCKS"
@@ -66,7 +67,7 @@ def _measured(subject: Subject, setting: Clocks) -> Entry:
     if not cell:
         return {}
     figures: Entry = {"core_mhz": cell.reached_mhz and round(cell.reached_mhz)}
-    if cell.is_measured and stock and stock.is_measured:
+    if stock and subject.has_measured(STOCK) and subject.has_measured(setting):
         figures |= {"speedup": 1 / cell.ratio if setting != STOCK else 1.0, "power_w": cell.power_w}
         figures["energy"] = (
             cell.power_w / stock.power_w / figures["speedup"] if cell.power_w and stock.power_w else None
@@ -91,7 +92,8 @@ def _points(curve: Curve, chosen: int) -> list[list[float]]:
 def _decision(subject: Subject, station: Station, settings: Settings, with_curve: bool) -> Entry:
     setting, reason = _choice(subject, station, settings)
     chosen, curve = subject.index(setting), subject.curve(settings.host_w)
-    prior = subject.card.predict(blend(subject.mix)[0], subject.stock, settings.host_w)
+    is_refined = curve.basis == "measured"
+    prior = subject.card.predict(blend(subject.mix)[0], subject.stock, settings.host_w) if is_refined else curve
     energy, spread = float(curve.energy[chosen]), math.exp(INTERVAL_90 * float(curve.energy_sd[chosen]))
     measured = _measured(subject, setting)
     return {
@@ -113,7 +115,7 @@ def _decision(subject: Subject, station: Station, settings: Settings, with_curve
     }
 
 
-def _kernel(slots: list[Slot], homes: dict[Kind, Subject], phases: list[Subject], with_curve: bool) -> Entry:
+def _kernel(slots: list[Slot], homes: dict[Kind, Subject], phases: list[Subject], decide: Decide) -> Entry:
     main = max(reversed(slots), key=lambda slot: (slot.station is not None, _busy_s(slot), slot.launches))
     program, kernel = main.program, main.program.kernel(main.name)
     entry: Entry = {
@@ -135,7 +137,7 @@ def _kernel(slots: list[Slot], homes: dict[Kind, Subject], phases: list[Subject]
         )
         if settings.switch == "launch" and not subject.spent:
             subject = station.each.choose(kind, settings)
-        entry |= _decision(subject, station, settings, with_curve)
+        entry |= decide(subject, station, settings)
         entry["phase"] = phases.index(subject) if subject.is_phase else None
     timed = sum(slot.timed for slot in slots)
     if total_s := sum(map(_busy_s, slots)):
@@ -145,7 +147,7 @@ def _kernel(slots: list[Slot], homes: dict[Kind, Subject], phases: list[Subject]
 
 
 def _busy_s(slot: Slot) -> float:
-    return slot.launches * slot.timed_s / slot.timed if slot.timed else 0.0
+    return slot.launches * slot.mean_s
 
 
 def _savings(station: Station, totals: Entry) -> Entry:
@@ -158,8 +160,7 @@ def _savings(station: Station, totals: Entry) -> Entry:
         was_compared = any("energy" in _measured(subject, setting) for setting in subject.cells.keys() - {STOCK})
         for setting in subject.spent.keys() - {STOCK}:
             curve, i, spent_s = subject.curve(0), subject.index(setting), subject.spent[setting]
-            cell = subject.cells.get(setting)
-            used_j = spent_s * ((cell and cell.is_measured and cell.power_w) or mean_w)
+            used_j = spent_s * ((subject.has_measured(setting) and subject.cells[setting].power_w) or mean_w)
             at_stock_j = used_j / float(curve.energy[i])
             saved_j += at_stock_j - used_j
             doubt_j += at_stock_j * INTERVAL_90 * float(curve.energy_sd[i])
@@ -180,7 +181,9 @@ def _gpu(station: Station) -> Entry:
         recorder.sample(time.monotonic(), None)
         recorder.read_energy_j()
     totals: Entry = recorder.totals()
-    labels = {subject: _label(subject) for _, _, subject in recorder.points if isinstance(subject, Subject)}
+    labels: dict[object, str] = {
+        who: _label(who) for who in {p[2] for p in recorder.points} if isinstance(who, Subject)
+    }
     return {
         "uuid": station.gpu.uuid,
         "name": station.gpu.name,
@@ -193,7 +196,7 @@ def _gpu(station: Station) -> Entry:
         "switch_ms": 1e3 * station.auto.timeline.switch_s if station.switches else None,
         **totals,
         **_savings(station, totals),
-        "timeline": [[round(at_s, 3), *sample, labels.get(who)] for at_s, sample, who in recorder.points],  # type: ignore[call-overload]
+        "timeline": [[round(at_s, 3), *sample, labels.get(who)] for at_s, sample, who in recorder.points],
     }
 
 
@@ -214,6 +217,8 @@ def summarise(job: Job, pid: int) -> Entry:
             groups.setdefault((slot.program.digest, slot.name), []).append(slot)
     busiest = set(sorted(groups, key=lambda key: -sum(map(_busy_s, groups[key])))[:KERNELS_WITH_CURVES])
     settings, numbered = job.settings, [phase for _, phase in phases]
+    # Cached, since all the kernels of a phase share its decision.
+    with_curve, without_curve = (cache(partial(_decision, with_curve=wanted)) for wanted in (True, False))
     return {
         "format": FORMAT,
         "clfreq": __version__,
@@ -224,13 +229,16 @@ def summarise(job: Job, pid: int) -> Entry:
         "ranks": [{"rank": ranks.rank(), "host": socket.gethostname(), "pid": pid, "job": ranks.job()}],
         "switches": sum(station.switches for station in job.stations.values()),
         "gpus": [_gpu(station) for station in job.stations.values()],
-        "kernels": [_kernel(slots, homes, numbered, key in busiest) for key, slots in groups.items()],
+        "kernels": [
+            _kernel(slots, homes, numbered, with_curve if key in busiest else without_curve)
+            for key, slots in groups.items()
+        ],
         "phases": [
             {
                 "name": _label(phase),
                 "gpu": station.gpu.uuid,
                 "time_s": sum(phase.spent.values()),
-                **_decision(phase, station, station.auto.settings, with_curve=False),
+                **without_curve(phase, station, station.auto.settings),
             }
             for station, phase in phases
         ],
