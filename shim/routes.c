@@ -16,9 +16,11 @@ __attribute__((constructor)) static void create_key(void) { pthread_key_create(&
 
 #define FAILURE_int CL_INVALID_OPERATION
 #define FAILURE_handle NULL
-#define ROUTE(next, result, name, arguments) \
+/* Retaining and releasing start no governor: a forked child does them as it exits. */
+#define CONNECTS(place) (place != 10 && place != 11 && place != 36 && place != 37)
+#define ROUTE(next, place, result, name, arguments) \
     if (!(next).name) return FAILURE_##result; \
-    if (pthread_getspecific(inside) || !session_is_on()) return (next).name arguments; \
+    if (pthread_getspecific(inside) || !session_is_on(CONNECTS(place))) return (next).name arguments; \
     pthread_setspecific(inside, &inside); \
     result answer = on_##name PREPEND(&(next), arguments); \
     pthread_setspecific(inside, NULL); \
@@ -61,7 +63,7 @@ static void find_loader(void) {
 #define AS_EXPORT(place, result, name, parameters, arguments) \
     static result through_loader_##name parameters { \
         pthread_once(&loader_found, find_loader); \
-        ROUTE(loader, result, name, arguments) \
+        ROUTE(loader, place, result, name, arguments) \
     } \
     EXPORT result name parameters __attribute__((alias("through_loader_" #name)));
 HOOKED(AS_EXPORT)
@@ -69,8 +71,8 @@ HOOKED(AS_EXPORT)
 /* The layer. A process can hold two loaders, such as a wheel's and the system's, and each initialises it. */
 
 #define AS_LAYERS(place, result, name, parameters, arguments) \
-    static result layer0_##name parameters { ROUTE(below_layer[0], result, name, arguments) } \
-    static result layer1_##name parameters { ROUTE(below_layer[1], result, name, arguments) }
+    static result layer0_##name parameters { ROUTE(below_layer[0], place, result, name, arguments) } \
+    static result layer1_##name parameters { ROUTE(below_layer[1], place, result, name, arguments) }
 HOOKED(AS_LAYERS)
 
 EXPORT int clInitLayer(unsigned count, void *const *target, unsigned *count_out, void *const **dispatch_out) {
@@ -102,7 +104,7 @@ EXPORT int clInitLayerWithProperties(unsigned count, void *const *target, unsign
 }
 
 /* The drivers are about to be unloaded, so the watcher must stop calling them. */
-EXPORT int clDeinitLayer(void) { return session_end(), CL_SUCCESS; }
+EXPORT int clDeinitLayer(void) { return session_end(false), CL_SUCCESS; }
 
 /* pyopencl's imports. */
 
@@ -126,7 +128,7 @@ static int attach(const char *library, bool hooked) {
 }
 
 static void adopt(handle program, const char *source, size_t length, const char *options) {
-    if (!loader.clGetProgramInfo || !session_is_on()) return;
+    if (!loader.clGetProgramInfo || !session_is_on(true)) return;
     pthread_setspecific(inside, &inside);
     adopt_source(&loader, program, source, length, options);
     pthread_setspecific(inside, NULL);

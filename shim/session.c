@@ -80,18 +80,15 @@ static void disconnect(void) {
     connected = false;
 }
 
-void session_end(void) {
+void session_end(bool for_good) {
     pthread_mutex_lock(&lock);
-    if (state == ON) state = WANTED;
+    if (for_good || state == ON) state = for_good ? OFF : WANTED;
     disconnect();
     pthread_mutex_unlock(&lock);
 }
 
 static void at_exit(void) {
-    pthread_mutex_lock(&lock);
-    state = OFF;
-    disconnect();
-    pthread_mutex_unlock(&lock);
+    session_end(true);
     if (refused && !from_python) {
         fflush(NULL);
         _exit(1);
@@ -122,8 +119,8 @@ static void connect_once(void) {
     connected = true;
 }
 
-bool session_is_on(void) {
-    if (state >= ON) return state == ON;
+bool session_is_on(bool connect) {
+    if (state >= ON || !connect) return state == ON;
     int saved_errno = errno;
     pthread_mutex_lock(&lock);
     if (state == UNDECIDED) {
@@ -159,7 +156,7 @@ bool session_configure(const char *new_job, const char *start, const char *polic
     from_python = true;
     state = use_settings(policy, slowdown, mode) ? WANTED : OFF;
     pthread_mutex_unlock(&lock);
-    if (!session_is_on() || !current->strict) return true;
+    if (!session_is_on(true) || !current->strict) return true;
     link_ask("analysed");
     return !link_has_failed();
 }

@@ -106,13 +106,13 @@ void launches_forget(bool slots_too);
 void launches_after_fork(void);
 
 /* session.c: whether the shim is on, and with which settings. */
-bool session_is_on(void); /* connects at the first call */
+bool session_is_on(bool connect);
 const settings *session_settings(void);
 bool session_refuses(void); /* whether a launch must fail, under CLFREQ_STRICT=1 */
 bool session_configure(const char *job, const char *command, const char *policy, const char *slowdown, const char *mode);
 void session_pause(void);
 void session_ask(const char *op);
-void session_end(void);
+void session_end(bool for_good);
 
 /* imports.c */
 int redirect_imports(const char *library, void *(*replacement)(const char *name));

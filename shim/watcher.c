@@ -25,10 +25,11 @@ static lane *lanes;
 static int64_t polled_ns, changed_ns;
 
 void watcher_add(watch *w) {
+    bool is_gated = w->gate; /* once it has arrived, it may be freed at any moment */
     watches_open++;
     w->next = arrivals;
     while (!atomic_compare_exchange_weak(&arrivals, &w->next, w)) continue;
-    if (w->gate || atomic_exchange(&asleep, false)) link_wake();
+    if (is_gated || atomic_exchange(&asleep, false)) link_wake();
 }
 
 static void open_gate(watch *w) {

@@ -21,6 +21,7 @@ from clfreq.folders import cache_dir
 
 __all__ = ["Analyser", "Analysis", "Kernel", "Unit", "analyse_file", "analyse_source"]
 
+_LANGUAGES = {".ll": "ir", ".bc": "ir", ".ptx": "ptx"}
 PROGRAMS_PER_WORKER = 50  # LLVM does not give all of its memory back
 
 
@@ -98,11 +99,11 @@ def analyse_source(source: str | bytes, options: str = "", folder: Path | None =
 
 
 def analyse_file(path: Path, options: str = "") -> list[Kernel]:
-    """OpenCL C, or a build's ``.ll`` or ``.bc``."""
+    """OpenCL C, or a build's ``.ll``, ``.bc`` or ``.ptx``."""
     data, suffix = read_bytes(path, MAX_SOURCE_BYTES), path.suffix.lower()
     try:
         if suffix != ".bc":
             data = decode(data).encode()
-        return _analyse_once(data, options, "ir" if suffix in (".ll", ".bc") else "cl", path.parent)
+        return _analyse_once(data, options, _LANGUAGES.get(suffix, "cl"), path.parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -32,7 +32,7 @@ class Unit:
     folder: str = "."  # where relative include paths start
     headers: dict[str, str] = field(default_factory=dict)  # as given to clCompileProgram
     extensions: str = NVIDIA_EXTENSIONS
-    language: str = "cl"  # or "ir": LLVM assembly or bitcode
+    language: str = "cl"  # or "ir" for LLVM assembly or bitcode, or "ptx"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
+from clfreq.analysis import ptx
 from clfreq.analysis.cache import fingerprint
 from clfreq.analysis.clang import compile_unit
 from clfreq.analysis.types import MAX_MEMORY_BYTES, MAX_SECONDS, Unit
@@ -15,6 +16,8 @@ from clfreq.errors import InputError
 
 
 def _analyse(units: list[Unit]) -> dict[str, Any]:
+    if units[0].language == "ptx":
+        return {"included": [{}], "kernels": [asdict(kernel) for kernel in ptx.count_kernels(units[0].source)]}
     from clfreq.analysis.ir import count_kernels
 
     modules, included = [], []

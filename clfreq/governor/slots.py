@@ -13,6 +13,8 @@ from clfreq.governor.station import Station
 from clfreq.model.evidence import Evidence, Work
 from clfreq.settings import Settings
 
+TIMED_S, POLL_S = 0.002, 0.0005  # as in the shim
+
 
 @dataclass(eq=False)
 class Slot:
@@ -26,6 +28,14 @@ class Slot:
     timed_s: float = 0.0
     _launch: Launch | None = None
     _is_final: bool = False
+
+    @property
+    def mean_s(self) -> float:
+        """Polling cannot time a short launch. The state machine's time for a run of them can, gaps included."""
+        polled_s = self.timed_s / self.timed if self.timed else 0.0
+        if polled_s < TIMED_S and self._launch and self._launch.has_baseline:
+            return min(self._launch.stock_s, polled_s + POLL_S)
+        return polled_s
 
     def launch(self, station: Station) -> Launch:
         """What the state machines know it as. While its program is being analysed, a stand-in without features."""

@@ -75,12 +75,16 @@ def _apply(values: dict[str, str] | None) -> None:
     own = _jobs.setdefault(tuple(map(os.environ.get, _OF_THE_JOB)), f"clfreq-{os.getpid()}-{os.urandom(8).hex()}")
     _job = os.environ[JOB] = _inherited_job or own  # child processes join it
     script = os.environ.get("_CLFREQ_GOVERNOR") or spawn.governor_script()
-    atexit.unregister(controls.end)
-    atexit.register(controls.end)  # before the interpreter takes pyopencl's objects apart
+    atexit.unregister(_end)
+    atexit.register(_end)  # before the interpreter takes pyopencl's objects apart
     if not controls.configure(*map(os.fsencode, (_job, script, *values.values()))):
         _apply(None)
         raise ControlError("; ".join(report().to_dict()["notes"]) or "the governor cannot be reached")
     return startup.with_pyopencl(_attach)
+
+
+def _end() -> None:
+    shim.controls().end(True)
 
 
 def _detach() -> None:

@@ -98,8 +98,8 @@ class Wrapper:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_FORWARDED, signal.SIGCHLD})
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            ready = select.select([caught] if self.governor else [caught, self._listener], [], [])[0]
-            if self._listener in ready:
+            ready = select.select([caught] if self.governor else [caught, self._listener.fileno()], [], [])[0]
+            if set(ready) - {caught}:
                 self._start_governor()
             if caught in ready and (numbers := [n for n in os.read(caught, 256) if n != signal.SIGCHLD]):
                 time.sleep(_GROUP_DELIVERY_S)

@@ -1,0 +1,33 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+C_SOURCES := $(wildcard c_src/* shim/*.[ch] shim/proxy/*)
+
+.PHONY: demo test test-cluster lint clean
+
+demo: .venv/.pocl
+	@$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+test-cluster: .venv/.dev
+	@tools/system-packages slurm-wlm munge openmpi-bin python3-venv
+	$(BIN)/pytest -m cluster tests/cluster
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv build dist *.egg-info clfreq/*/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The PoCL wheel cannot compile for processors newer than itself. There, the system's PoCL stands in.
+.venv/.pocl .venv/.dev: .venv/.%: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@$(BIN)/python tools/can_build.py || tools/system-packages pocl-opencl-icd
+	@touch $@

@@ -1,0 +1,267 @@
+/* A native application for the tests and benchmarks: app SCENARIO [ARGUMENT...]
+ * With -DDLOPEN it opens the loader itself, as hashcat does. */
+#define _GNU_SOURCE
+#define CL_TARGET_OPENCL_VERSION 300
+#define CL_USE_DEPRECATED_OPENCL_1_2_APIS
+#include <CL/cl.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifdef DLOPEN
+static void *loader;
+#define CL(name) ((__typeof__(&cl##name))dlsym(loader, "cl" #name))
+#else
+#define CL(name) cl##name
+#endif
+#define SHOW(call) printf("%s: %d\n", #call, (int)(call))
+
+static const char *pieces[] = {
+    "kernel void count(global int *a, global int *b, int n) { atomic_add(a, n); }\nIGNORED",
+    "kernel void wave(global float *a, global int *b, int n) { for (int i = 0; i < n; i++) a[1] = sin(a[1]); }\n",
+    /* Stores the simulated clock that it ran at. */
+    "kernel void look(global int *a, global volatile int *gpu, int n) { a[n] = gpu[0]; }\n",
+};
+static cl_device_id device;
+static cl_context context;
+static cl_command_queue queue;
+static cl_program program;
+static cl_mem results, other;
+static const size_t one = 1;
+static int launches;
+
+static double now_us(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1e6 + t.tv_nsec / 1e3;
+}
+
+static cl_program from_source(void) {
+    size_t lengths[] = {strlen(pieces[0]) - strlen("IGNORED"), 0, 0};
+    return CL(CreateProgramWithSource)(context, 3, pieces, lengths, NULL);
+}
+
+static cl_program built(cl_program unbuilt) {
+    if (CL(BuildProgram)(unbuilt, 0, NULL, NULL, NULL, NULL)) exit(3);
+    return unbuilt;
+}
+
+static cl_kernel prepared(cl_kernel kernel, int n) {
+    CL(SetKernelArg)(kernel, 0, sizeof results, &results);
+    CL(SetKernelArg)(kernel, 1, sizeof other, &other);
+    CL(SetKernelArg)(kernel, 2, sizeof n, &n);
+    return kernel;
+}
+
+static cl_kernel kernel_of(const char *name, int n) { return prepared(CL(CreateKernel)(program, name, NULL), n); }
+
+static void launch(cl_command_queue on, cl_kernel kernel) {
+    if (CL(EnqueueNDRangeKernel)(on, kernel, 1, NULL, &one, NULL, 0, NULL, NULL)) exit(4);
+}
+
+static int result(int place) {
+    int value;
+    CL(EnqueueReadBuffer)(queue, results, CL_TRUE, place * sizeof value, sizeof value, &value, 0, NULL, NULL);
+    return value;
+}
+
+/* Seven launches of `count` and one of `wave`, by every way to make a kernel and to launch it. */
+static void ways(void) {
+    cl_kernel all[3], kernel = kernel_of("count", 1);
+    launch(queue, kernel);
+    CL(RetainKernel)(kernel);
+    CL(ReleaseKernel)(kernel);
+    CL(EnqueueTask)(queue, kernel, 0, NULL, NULL);
+    launch(queue, CL(CloneKernel)(kernel, NULL));
+    for (int i = 0; i < 3; i++) { /* the handle is likely to be reused, and by another kernel */
+        CL(Finish)(queue);
+        CL(ReleaseKernel)(kernel);
+        launch(queue, kernel = kernel_of(i == 1 ? "wave" : "count", 1));
+    }
+    CL(CreateKernelsInProgram)(program, 3, all, NULL);
+    for (int i = 0; i < 3; i++) {
+        char name[16];
+        CL(GetKernelInfo)(all[i], CL_KERNEL_FUNCTION_NAME, sizeof name, name, NULL);
+        if (!strcmp(name, "count")) launch(queue, prepared(all[i], 1));
+    }
+    cl_program object = from_source();
+    CL(CompileProgram)(object, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL);
+    program = CL(LinkProgram)(context, 0, NULL, NULL, 1, &object, NULL, NULL, NULL);
+    launch(queue, kernel_of("count", 1));
+    printf("%d\n", result(0));
+}
+
+static void save(const char *path) {
+    size_t size;
+    CL(GetProgramInfo)(program, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, NULL);
+    unsigned char *binary = malloc(size);
+    CL(GetProgramInfo)(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL);
+    FILE *file = fopen(path, "wb");
+    fwrite(binary, 1, size, file);
+    fclose(file);
+}
+
+static void load(const char *path) {
+    int fd = open(path, O_RDONLY);
+    size_t size = lseek(fd, 0, SEEK_END);
+    const unsigned char *binary = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
+    program = built(CL(CreateProgramWithBinary)(context, 1, &device, &size, &binary, NULL, NULL));
+    launch(queue, kernel_of("wave", 1000));
+    CL(Finish)(queue);
+}
+
+static atomic_int callbacks;
+static void on_complete(cl_event event, cl_int status, void *data) { callbacks += event && !status && !data; }
+
+/* All that an application can observe, for comparing with a run without the shim. */
+static void observe(void) {
+    cl_kernel kernel = kernel_of("count", 1), unset = CL(CreateKernel)(program, "count", NULL);
+    cl_event event = NULL, none = NULL;
+    cl_int status;
+    cl_ulong value = 0;
+    const size_t three = 3, two = 2;
+    const char *broken = "kernel void k() { nonsense }";
+    SHOW(CL(EnqueueNDRangeKernel)(NULL, kernel, 1, NULL, &one, NULL, 0, NULL, &event));
+    SHOW(CL(EnqueueNDRangeKernel)(queue, unset, 1, NULL, &one, NULL, 0, NULL, &event));
+    SHOW(CL(EnqueueNDRangeKernel)(queue, kernel, 0, NULL, &one, NULL, 0, NULL, &event));
+    SHOW(CL(EnqueueNDRangeKernel)(queue, kernel, 9, NULL, &one, NULL, 0, NULL, &event));
+    SHOW(CL(EnqueueNDRangeKernel)(queue, kernel, 1, NULL, &three, &two, 0, NULL, &event));
+    SHOW(CL(EnqueueNDRangeKernel)(queue, kernel, 1, NULL, &one, NULL, 0, &none, &event));
+    SHOW(CL(EnqueueNDRangeKernel)(queue, kernel, 1, NULL, &one, NULL, 1, &none, &event));
+    SHOW(event == NULL);
+    SHOW(CL(SetKernelArg)(NULL, 0, 4, &status));
+    SHOW(CL(SetKernelArg)(kernel, 99, 4, &status));
+    SHOW(CL(SetKernelArg)(kernel, 2, 4, NULL));
+    SHOW(CL(ReleaseKernel)(NULL));
+    SHOW(CL(RetainCommandQueue)(NULL));
+    SHOW(CL(BuildProgram)(NULL, 0, NULL, NULL, NULL, NULL));
+    SHOW(CL(BuildProgram)(CL(CreateProgramWithSource)(context, 1, &broken, NULL, NULL), 0, NULL, "", NULL, NULL));
+    SHOW(CL(GetProgramInfo)(NULL, CL_PROGRAM_BINARIES, 0, NULL, NULL));
+    SHOW((CL(CreateProgramWithBinary)(context, 1, &device, NULL, NULL, NULL, &status), status));
+    SHOW((CL(LinkProgram)(context, 0, NULL, NULL, 0, NULL, NULL, NULL, &status), status));
+    SHOW((CL(CreateBuffer)(context, 0, 0, NULL, &status), status));
+    SHOW((CL(CloneKernel)(NULL, &status), status));
+    SHOW(CL(EnqueueTask)(queue, kernel, 0, NULL, &event));
+    SHOW(CL(SetEventCallback)(event, CL_COMPLETE, on_complete, NULL));
+    SHOW(CL(WaitForEvents)(1, &event));
+    SHOW((CL(GetEventInfo)(event, CL_EVENT_COMMAND_TYPE, sizeof status, &status, NULL), status));
+    SHOW(CL(GetEventProfilingInfo)(event, CL_PROFILING_COMMAND_END, sizeof value, &value, NULL));
+    SHOW((CL(GetCommandQueueInfo)(queue, CL_QUEUE_PROPERTIES, sizeof value, &value, NULL), value));
+    while (!callbacks) usleep(100);
+    SHOW(result(0));
+    SHOW(wait(NULL));
+}
+
+/* On an out-of-order queue, the first kernel waits for an event that is set only once the second has finished. */
+static void out_of_order(void) {
+    cl_command_queue loose = CL(CreateCommandQueue)(context, device, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, NULL);
+    cl_event later = CL(CreateUserEvent)(context, NULL), done = CL(CreateUserEvent)(context, NULL), second;
+    CL(SetUserEventStatus)(done, CL_COMPLETE);
+    CL(EnqueueNDRangeKernel)(loose, kernel_of("count", 1), 1, NULL, &one, NULL, 1, &later, NULL);
+    CL(EnqueueNDRangeKernel)(loose, kernel_of("count", 10), 1, NULL, &one, NULL, 1, &done, &second);
+    CL(WaitForEvents)(1, &second);
+    printf("%d ", result(0));
+    CL(SetUserEventStatus)(later, CL_COMPLETE);
+    CL(Finish)(loose);
+    printf("%d\n", result(0));
+}
+
+static long resident_kb(void) {
+    long size, resident = 0;
+    FILE *file = fopen("/proc/self/statm", "r");
+    if (fscanf(file, "%ld %ld", &size, &resident) != 2) resident = 0;
+    fclose(file);
+    return resident * (sysconf(_SC_PAGESIZE) / 1024);
+}
+
+static void *churn(void *unused) {
+    cl_command_queue own = CL(CreateCommandQueue)(context, device, 0, NULL);
+    for (int done = 0; done < launches; done += 50) {
+        cl_kernel kernel = kernel_of("count", 1);
+        for (int i = 0; i < 50; i++) launch(i % 10 ? own : queue, kernel);
+        CL(ReleaseKernel)(kernel);
+        CL(Finish)(own);
+        CL(Finish)(queue);
+    }
+    CL(ReleaseCommandQueue)(own);
+    return unused;
+}
+
+/* Eight threads, in four rounds, with the memory after each. */
+static void threads(int total) {
+    launches = total / 32;
+    for (int round = 0; round < 4; round++) {
+        pthread_t all[8];
+        for (int i = 0; i < 8; i++) pthread_create(&all[i], NULL, churn, NULL);
+        for (int i = 0; i < 8; i++) pthread_join(all[i], NULL);
+        printf("%ld ", resident_kb());
+    }
+    printf("%d\n", result(0));
+}
+
+/* Microseconds for each launch with its three arguments, for each batch that standard input asks for. */
+static void cost(int count) {
+    cl_kernel kernel = kernel_of("count", 1);
+    while (getchar() != EOF) {
+        double began = now_us();
+        for (int i = 0; i < count; i++) launch(queue, prepared(kernel, 1));
+        CL(Finish)(queue);
+        printf("%f\n", (now_us() - began) / count);
+    }
+}
+
+/* Launches until it is killed, or says what clock each launch ran at. */
+static void look(int count) {
+    int fd = open(getenv("SIMULATION_FILE"), O_RDWR);
+    void *gpu = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    other = CL(CreateBuffer)(context, CL_MEM_USE_HOST_PTR, 4096, gpu, NULL);
+    for (int i = 0; !count; i++) {
+        launch(queue, kernel_of("look", 0));
+        if (result(0) && !i) puts("running");
+    }
+    for (int i = 0; i < count; i++) launch(queue, kernel_of("look", i));
+    for (int i = 0; i < count; i++) printf("%d\n", result(i));
+}
+
+/* A child that exits in the ordinary way, and then a new image, in the middle of the work. */
+static void fork_and_exec(char *self) {
+    launch(queue, kernel_of("count", 1));
+    CL(Finish)(queue);
+    if (!fork()) _exit(0);
+    wait(NULL);
+    execl(self, self, "ways", NULL);
+}
+
+int main(int argc, char **argv) {
+    static int zeros[1024];
+    const char *scenario = argv[1], *argument = argc > 2 ? argv[2] : "0";
+    cl_platform_id platform;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+#ifdef DLOPEN
+    if (!(loader = dlopen("libOpenCL.so.1", RTLD_NOW))) return 2;
+#endif
+    if (CL(GetPlatformIDs)(1, &platform, NULL) || CL(GetDeviceIDs)(platform, CL_DEVICE_TYPE_ALL, 1, &device, NULL)) return 2;
+    context = CL(CreateContext)(NULL, 1, &device, NULL, NULL, NULL);
+    queue = CL(CreateCommandQueue)(context, device, 0, NULL);
+    results = CL(CreateBuffer)(context, CL_MEM_COPY_HOST_PTR, sizeof zeros, zeros, NULL);
+    other = CL(CreateBuffer)(context, CL_MEM_COPY_HOST_PTR, sizeof zeros, zeros, NULL);
+    if (!strcmp(scenario, "load")) return load(argument), 0;
+    program = built(from_source());
+    if (!strcmp(scenario, "ways")) ways();
+    if (!strcmp(scenario, "save")) save(argument);
+    if (!strcmp(scenario, "observe")) observe();
+    if (!strcmp(scenario, "out-of-order")) out_of_order();
+    if (!strcmp(scenario, "threads")) threads(atoi(argument));
+    if (!strcmp(scenario, "cost")) cost(atoi(argument));
+    if (!strcmp(scenario, "look")) look(atoi(argument));
+    if (!strcmp(scenario, "exec")) fork_and_exec(argv[0]);
+    return 0;
+}
