@@ -99,7 +99,7 @@ static int enter_setter(gpu *g, const char *call, unsigned first, unsigned secon
     snprintf(entry->call, sizeof entry->call, "%s", call + strlen("nvmlDevice"));
     if (status || g->no_permission) return status ? status : NVML_NO_PERMISSION;
     leave(0); /* queries go on while a setter blocks */
-    usleep((useconds_t)(g->blocks_s * 1e6));
+    if (g->blocks_s) usleep((useconds_t)(g->blocks_s * 1e6));
     status = enter(g, call);
     g->settles_at_s = now_s() + g->settles_s;
     return status;

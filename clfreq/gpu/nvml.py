@@ -41,6 +41,8 @@ def _call(what: str, function: Callable[..., T], *arguments: object) -> T:
     except pynvml.NVMLError as error:
         kind, cause = _ERRORS.get(error.value, ("failed", f"NVML error {error.value}"))
         raise GpuError(kind, f"cannot {what}: {cause}") from None
+    except pynvml.NVMLLibraryMismatchError:  # an older driver lacks the call's newest version
+        raise GpuError("unsupported", f"cannot {what}: not in this library") from None
 
 
 class NvmlGpu:

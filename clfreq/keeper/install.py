@@ -55,6 +55,7 @@ def weak_link(path: Path) -> Path | None:
 
 def _library_of(python: Path) -> Iterator[Path]:
     prefix = python.parent.parent
+    yield from prefix.glob("lib*")
     yield from prefix.glob("lib*/libpython3*")
     for top in prefix.glob("lib*/python3*"):
         yield top
@@ -65,8 +66,9 @@ def _library_of(python: Path) -> Iterator[Path]:
 
 def is_trusted(python: Path) -> bool:
     """Whether only root can change this interpreter and its standard library. Found out without running it."""
+    library = (path for path in _library_of(python.resolve()) if path.exists())
     return not weak_link(python) and all(
-        _is_roots(path.stat()) for path in _library_of(python.resolve()) if path.exists()
+        not weak_link(path) if path.is_symlink() else _is_roots(path.stat()) for path in library
     )
 
 

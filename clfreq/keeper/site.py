@@ -101,4 +101,6 @@ def read_site(path: Path | None = None) -> Site:
         if (key := match[1].lower().replace("-", "_")) in settings:
             raise InputError(f"{path}, line {number}: {key} is set twice")
         settings[key] = match[2]
+    if (version := settings.pop("format", "1").strip("\"'")) != "1":
+        raise InputError(f"{path} has format {version[:20]}, and this clfreq reads format 1")
     return _parse({**_environment(), **settings}, path)

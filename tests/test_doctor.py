@@ -1,0 +1,93 @@
+"""``clfreq doctor``."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+from cluster.machine import Service, as_user, needs_root, public, scratch
+from support import CLFREQ, run, simulate
+
+from clfreq.clocks import Clocks
+from clfreq.gpu import open_gpus
+from clfreq.keeper.client import KeeperClient
+
+
+def failures(command=CLFREQ, **variables):
+    """Each failed check's cause and remedy."""
+    done = run([*command, "doctor", "--json"], None, "/", **variables)
+    failed = {c["name"]: (c["detail"], c["mend"]) for c in json.loads(done.stdout)["checks"] if c["status"] == "fail"}
+    assert done.returncode == bool(failed) and all(mend for _, mend in failed.values())
+    return failed
+
+
+def without_pyopencl(folder):
+    (folder / "pyopencl.py").write_text("raise ImportError")
+    return str(folder)
+
+
+def test_a_sound_machine_passes_and_no_clock_is_changed(gpu):
+    lines = [line.split() for line in run([*CLFREQ, "doctor"]).stdout.splitlines() if line[0] != " "]
+    assert {line[1] for line in lines} == {
+        *("driver", "loader", "devices", "match", "compiler", "cache", "model", "service", "permission", "journal")
+    }
+    assert not gpu.calls()
+
+
+@pytest.mark.skipif(not os.path.isdir("/etc/OpenCL/vendors"), reason="needs a system OpenCL driver")
+def test_it_needs_no_pyopencl(gpu, tmp_path):
+    assert not failures(PYTHONPATH=without_pyopencl(tmp_path))
+
+
+def test_each_failure_comes_with_its_remedy(tmp_path):
+    (tmp_path / "file").touch()
+    failed = failures(
+        CLFREQ_NVML="/none.so",
+        CLFREQ_CLANG="/bin/false",
+        CLFREQ_CACHE_DIR=str(tmp_path / "file/cache"),
+        CLFREQ_STATE_DIR=str(tmp_path / "file/state"),
+        OCL_ICD_VENDORS=str(tmp_path),
+        PYTHONPATH=without_pyopencl(tmp_path),
+    )
+    assert set(failed) - {"devices", "loader"} == {"driver", "compiler", "cache", "journal"} and len(failed) == 5
+    assert failed["compiler"][1] == "unset CLFREQ_CLANG"
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_it_outlives_a_loader_that_crashes(monkeypatch, tmp_path):
+    simulate(monkeypatch)[0].mig = 1
+    (tmp_path / "loader.c").write_text("void _exit(int); int clGetPlatformIDs(void) { _exit(1); }")
+    run(["cc", "-shared", "-fPIC", tmp_path / "loader.c", "-o", tmp_path / "libOpenCL.so.1"])
+    failed = failures(LD_LIBRARY_PATH=str(tmp_path))
+    assert "crashed" in failed["devices"][0] and "-mig 0" in failed["permission"][1]
+
+
+def test_a_dead_service_and_its_journal_are_found_and_left_alone(monkeypatch):
+    service = Service(scratch(), "t4").start()
+    try:
+        for name, value in service.variables.items():
+            monkeypatch.setenv(name, value)
+        keeper = KeeperClient()
+        keeper.lease(open_gpus()[0], Clocks(900, 5001))
+        assert set(failures(CLFREQ_GPU="GPU-0")) == {"match"}  # a live lease is no leftover
+    finally:
+        service.stop(signal.SIGKILL)
+    keeper.close()
+    failed = failures()
+    assert set(failed) == {"service", "journal"} and failed["journal"][1] == "clfreq reset"
+    assert len(service.gpus[0].calls()) == 1
+
+
+@needs_root
+def test_a_user_learns_why_clocks_cannot_be_set():
+    python, _, variables = public()
+    user, service = [*as_user(), python, "-m", "clfreq"], Service(scratch(), "t4", "group = 4242").start()
+    try:
+        assert "usermod" in failures(user, **variables, **service.variables)["permission"][1]
+    finally:
+        service.stop()
+    library = os.path.join(variables["PYTHONPATH"].split(":")[0], "clfreq/gpu/libclfreq-simulated-nvml.so")
+    as_real = {"CLFREQ_NVML": library, "_CLFREQ_SIMULATION": service.variables["SIMULATION_FILE"]}
+    failed = failures(user, **variables, **as_real, CLFREQ_STATE_DIR=str(scratch(0o777)))
+    assert failed["permission"][1].endswith("serve --install") and "match" in failed

@@ -1,0 +1,285 @@
+"""``clfreq serve``: its rules, bad clients, and the jobs of users without rights."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from cluster.machine import AT_900, NOBODY, Service, as_user, holding, needs_root, public, scratch
+from support import CLFREQ, ROOT, eventually, run
+
+from clfreq.clocks import Clocks
+from clfreq.errors import ControlError
+from clfreq.gpu import open_gpus
+from clfreq.keeper import protocol
+from clfreq.keeper.client import KeeperClient
+from clfreq.keeper.home import SERVICE_MARK, SOCKET
+
+A100, GROUP = "a100-sxm4-80gb", 4242
+A10G_UUID = "GPU-6561bc12-4b7f-54eb-bb42-9f8e7224e16d"
+LOW = Clocks(900, 1593)
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """The test fails unless the service stops cleanly, with every GPU as it was found."""
+    started = []
+
+    def serve(rules="", names=A100, start=True):
+        service = Service(scratch(), names, rules)
+        for name, value in service.variables.items():
+            monkeypatch.setenv(name, value)
+        started.append(service)
+        return service.start() if start else service
+
+    yield serve
+    for service in started:
+        assert not hasattr(service, "process") or service.stop() == 0, service.log()
+        assert service.is_as_found()
+
+
+def client():
+    return contextlib.closing(KeeperClient(start=False))
+
+
+def connect(service):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(60)
+    connection.connect(str(service.state / SOCKET))
+    return connection
+
+
+def status():
+    return json.loads(run([*CLFREQ, "status", "--json"]).stdout)
+
+
+def job(*groups, words=(), inside=()):
+    """The command and the variables for a job of the user nobody."""
+    python, path, variables = public()
+    command = [*inside, *as_user(*groups), python, "-m", "clfreq", "run", "--", python, path, *words]
+    return command, {**variables, **AT_900}
+
+
+def run_job(*groups, inside=(), **more):
+    """The clock that its kernel saw, and what it was told."""
+    command, variables = job(*groups, inside=inside)
+    done = run(command, cwd="/", **variables | more)
+    return int(done.stdout.split()[1]), [line for line in done.stderr.splitlines() if line.startswith("clfreq:")]
+
+
+def pid_of(start_of_command):
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cmdline").read_bytes().startswith("\0".join(start_of_command).encode()):
+                return int(process.name)
+    return None
+
+
+def test_status_shows_leases_and_what_a_crash_left_and_a_restart_undoes_it(serve):
+    service = serve()
+    with client() as keeper:
+        keeper.lease(open_gpus()[0], LOW)
+        shown = status()
+        (gpu,) = shown["gpus"]
+        assert (shown["keeper"], gpu["core_mhz"], gpu["set"], gpu["left_behind"]) == ("service", 900, LOW._asdict(), 0)
+        assert gpu["leases"] == [{"uid": os.geteuid(), "pids": [os.getpid()], "clocks": LOW._asdict()}]
+        assert "lease for 900/1593 MHz" in run([*CLFREQ, "status"]).stdout
+        service.stop(signal.SIGKILL)
+    shown = status()
+    assert shown["keeper"] is None and shown["gpus"][0]["left_behind"] and not service.is_as_found()
+    assert service.start().is_as_found() and "left behind" in service.log()
+    maps = run(["cat", f"/proc/{service.process.pid}/maps"]).stdout
+    assert "numpy" not in maps and "llvm" not in maps
+
+
+def test_it_takes_over_once_a_jobs_keeper_has_left(serve):
+    service = serve(start=False)
+    with contextlib.closing(KeeperClient()) as keeper:
+        keeper.lease(open_gpus()[0], LOW)
+        service.start(wait=False)
+        eventually(lambda: "waiting" in service.log())
+        assert service.gpus[0].core_mhz == 900 and not keeper.is_service
+    eventually(lambda: "serving" in service.log())
+    assert "already runs" in run([*CLFREQ, "serve"], 1).stderr and (service.state / SERVICE_MARK).exists()
+    service.stop()
+    assert not (service.state / SERVICE_MARK).exists() and not (service.state / SOCKET).exists()
+
+
+def test_it_refuses_to_start_where_it_must_not_or_cannot(serve, tmp_path):
+    service = serve(start=False)
+    assert "observe" in run([*CLFREQ, "serve"], 1, CLFREQ_MODE="observe").stderr
+    assert "cannot read" in run([*CLFREQ, "serve", "--config", tmp_path / "none"], 2).stderr
+    assert "cannot load NVML" in run([*CLFREQ, "serve"], 1, CLFREQ_NVML="/none.so").stderr
+    service.state.chmod(0o1777)
+    assert "another user" in run([*CLFREQ, "serve"], 1).stderr
+
+
+def test_the_sites_gpus_and_bounds_hold(serve):
+    service = serve(
+        f"gpus = {A10G_UUID}, GPU-1\nmin_core_mhz = 300\nmax_core_mhz = 1200\nmin_mem_mhz = 800",
+        f"a10g,{A100}",
+    )
+    allowed, other = open_gpus()
+    with client() as keeper:
+        for clocks in ((285, 6251), (1215, 6251), (300, 405)):
+            with pytest.raises(ControlError, match="outside"):
+                keeper.lease(allowed, Clocks(*clocks))
+        with pytest.raises(ControlError, match="does not let"):
+            keeper.lease(other, LOW)
+        assert not any(gpu.calls() for gpu in service.gpus) and "names gpu-1" in service.log()
+        assert keeper.lease(allowed, Clocks(1200, 6251)).clocks
+
+
+def test_a_job_keeps_to_the_rate_and_a_flood_is_dropped(serve):
+    service = serve("requests_per_second = 40")
+    with client() as keeper:
+        for _ in range(70):
+            keeper.status()
+    with connect(service) as flood:
+        for _ in range(100_000):
+            flood.sendall(protocol.encode(op="hello"))
+            if "error" in (reply := json.loads(flood.recv(1000))):
+                break
+    assert "40 requests a second" in reply["error"]
+
+
+def test_stalled_clients_are_dropped_and_hold_nobody_up(serve):
+    service, (gpu,) = serve("requests_per_second = 100000"), open_gpus()
+    with connect(service) as half, connect(service) as deaf, connect(service), client() as keeper:
+        half.sendall(b'{"v": 1, "op"')
+        with pytest.raises(ConnectionError):
+            for _ in range(100_000):
+                deaf.sendall(protocol.encode(op="status"))
+                keeper.lease(gpu, LOW)  # by whose answer the keeper has read the other request
+                keeper.status()
+        assert b"half-sent" in half.recv(1000)
+        assert keeper.lease(gpu, LOW).clocks == LOW
+    assert "never read" in service.log()
+
+
+def test_only_the_opened_device_file_is_proof(serve):
+    service, (gpu, other) = serve(names=f"{A100},{A100}"), open_gpus()
+    for path, flags in ((gpu.device_file, os.O_PATH), (gpu.device_file, os.O_RDONLY), (other.device_file, os.O_RDWR)):
+        with connect(service) as connection:
+            socket.send_fds(
+                connection, [protocol.encode(op="lease", gpu=gpu.uuid, clocks=LOW)], [fd := os.open(path, flags)]
+            )
+            os.close(fd)
+            assert b"not this job's GPU" in connection.recv(1000)
+
+
+def test_a_job_of_another_version_is_told_the_services(serve):
+    with connect(serve()) as connection:
+        connection.sendall(json.dumps({"v": protocol.VERSION + 1, "op": "hello"}).encode() + b"\n")
+        reply = json.loads(connection.recv(1000))
+    assert reply["v"] == protocol.VERSION and "version" in reply["error"]
+
+
+@pytest.mark.parametrize(("row", "scale"), [("kills", 0.04), ("messages", 0.02)])
+def test_kills_and_bad_messages_leave_no_clock_changed(row, scale):
+    done = run([sys.executable, ROOT / "benchmarks/keeper.py", row, "--scale", scale], None)
+    assert done.returncode == 0 and json.loads(done.stdout)["ok"], done
+
+
+@needs_root
+def test_a_member_is_served_and_others_run_on_at_stock(serve):
+    service = serve(f"group = {GROUP}")
+    core_mhz, (said,) = run_job()
+    assert core_mhz == 1410 and "not in the group" in said
+    (service.state / "nvidia0").chmod(0o600)  # as the devices cgroup would
+    core_mhz, (said,) = run_job(GROUP)
+    assert core_mhz == 1410 and "not this job's GPU" in said
+    assert not service.gpus[0].calls() and service.log().count(f"user {NOBODY}, ") == 2
+    (service.state / "nvidia0").chmod(0o666)
+    assert run_job(GROUP) == (900, [])
+
+
+@needs_root
+def test_jobs_share_a_gpu_and_a_user_sees_the_leases(serve):
+    service, (command, variables) = serve(), job(words=["hold"])
+    with holding(command, **variables | {"CLFREQ_CLOCKS": "1200"}) as (fast, fast_held):
+        fast_pid, _ = fast_held()
+        service.gpus[0].add_process(fast_pid, 100)
+        with holding(command, **variables) as (slow, slow_held):
+            slow_pid, core_mhz = slow_held()
+            shown = run([*as_user(), public()[0], "-m", "clfreq", "status"], cwd="/", **variables).stdout
+            assert core_mhz == 1200 and shown.count(f"user {NOBODY}") == 2
+            os.kill(fast_pid, signal.SIGCONT)
+            assert fast.wait() == 0
+            eventually(lambda: service.gpus[0].core_mhz == 900)
+            os.kill(slow_pid, signal.SIGCONT)
+            assert slow.wait() == 0 and service.is_as_found()
+
+
+@needs_root
+@pytest.mark.parametrize("cause", ["does not govern", "MIG", "--gpu-freq"])
+def test_a_job_stands_down_and_says_why(serve, cause):
+    service = serve()
+    service.gpus[0].mig = cause == "MIG"
+    with (service.state / "nvidia0").open():
+        service.gpus[0].add_process(os.getpid(), 50 * (cause == "does not govern"))
+        core_mhz, (said,) = run_job(SLURM_GPU_FREQ="low" * (cause == "--gpu-freq"))
+    assert core_mhz == 1410 and cause in said and not service.gpus[0].calls()
+
+
+@needs_root
+@pytest.mark.parametrize("keeper", ["the host's service", "its own"])
+def test_a_job_in_a_container_is_no_stranger_to_itself(serve, keeper):
+    container = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; :', "sh"]
+    if subprocess.run([*container, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a PID namespace")
+    service = serve(start=keeper != "its own")
+    if keeper == "its own":
+        service.state.chmod(0o777)
+        service.gpus[0].add_process(1, 100)  # the host's PID for the job may be anyone's in here
+        assert run_job(inside=container) == (900, [])
+        return
+    command, variables = job(inside=container)
+    # The application waits until NVML lists it, by the PID that the host sees.
+    command[-2:-2] = ["sh", "-c", 'read _; exec "$@"', str(service.state)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env={**os.environ, **variables}, cwd="/", text=True, **pipes) as outside:
+        pid = eventually(lambda: pid_of(command[-6:-2]))
+        service.gpus[0].add_process(pid, 100)
+        own_pid, core_mhz = map(int, outside.communicate("\n")[0].split())
+    assert own_pid != pid and core_mhz == 900
+
+
+@needs_root
+@pytest.mark.parametrize("version", [protocol.VERSION - 1, protocol.VERSION + 1])
+def test_a_job_runs_on_beside_a_service_of_another_version(serve, version):
+    service = serve(start=False)
+
+    def answer():
+        with listener.accept()[0] as connection:
+            connection.recv(1 << 16)
+            connection.sendall(json.dumps({"v": version}).encode() + b"\n")
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(service.state / SOCKET))
+        (service.state / SOCKET).chmod(0o666)
+        listener.listen()
+        threading.Thread(target=answer, daemon=True).start()
+        core_mhz, (said,) = run_job()
+    assert core_mhz == 1410 and f"version {version}" in said
+
+
+@needs_root
+def test_a_job_finds_the_service_with_no_configuration(tmp_path):
+    """In a mount namespace with an empty /run, and a umask that would shut users out."""
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    command, variables = job()
+    script = f"""mount -t tmpfs -o mode=755 run /run || exit; unset CLFREQ_STATE_DIR; umask 077
+    "$0" -m clfreq serve --config /dev/null & trap "kill $!; wait" EXIT
+    until [ -e /run/clfreq/sim-{A100}/service ]; do kill -0 $! || exit; sleep 0.02; done
+    umask 022; SIMULATION_FILE=/run/clfreq/sim-{A100}/simulated-gpus "$@" """
+    variables |= {"CLFREQ_NVML": f"sim:{A100}", "CLFREQ_MODE": "control"}
+    done = run(["unshare", "--mount", "sh", "-c", script, sys.executable, *command], cwd="/", **variables)
+    assert done.stdout.split()[1] == "900"
