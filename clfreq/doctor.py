@@ -17,7 +17,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from clfreq import spawn
+from clfreq import ranks, spawn
 from clfreq.errors import ControlError, InputError
 from clfreq.folders import cache_dir
 from clfreq.gpu import Device, Gpu, match, open_gpus, opencl
@@ -150,8 +150,13 @@ def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
         if gpu.is_partitioned():
             detail = f"{gpu.name} is in MIG mode, where all instances share one clock"
             return Check("permission", "fail", detail, f"sudo nvidia-smi -i {gpu.uuid} -mig 0")
-        if os.environ.get("SLURM_GPU_FREQ"):
-            return Check("permission", "fail", "Slurm's --gpu-freq is setting the clocks", "unset SLURM_GPU_FREQ")
+        if ranks.slurm_sets_clocks():
+            return Check(
+                "permission",
+                "fail",
+                "Slurm's --gpu-freq is setting the clocks",
+                "srun --gpus=1 clfreq doctor  # without --gpu-freq",
+            )
         if keeper and keeper.is_service:
             grant = keeper.open(gpu)
             return Check("permission", "ok", f"the service grants up to {grant.high} MHz on {gpu.uuid}")

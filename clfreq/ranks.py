@@ -24,6 +24,11 @@ def job() -> str:
     return _first("SLURM_JOB_ID PBS_JOBID LSB_JOBID", "0")
 
 
+def slurm_sets_clocks() -> bool:
+    """``--gpu-freq`` reaches a job in the first variable from sbatch and salloc, and in the second from srun."""
+    return bool(os.environ.get("SLURM_GPU_FREQ")) or "gpu:" in os.environ.get("SLURMD_TRES_FREQ", "")
+
+
 def expand(name: str, pid: int) -> str:
     """``%r`` is the rank, ``%h`` the host, ``%p`` the process, ``%j`` the job, and ``%%`` a percent sign."""
     values = {"r": rank(), "h": socket.gethostname(), "p": pid, "j": job(), "%": "%"}

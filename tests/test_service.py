@@ -224,7 +224,7 @@ def test_a_job_stands_down_and_says_why(serve, cause):
     service.gpus[0].mig = cause == "MIG"
     with (service.state / "nvidia0").open():
         service.gpus[0].add_process(os.getpid(), 50 * (cause == "does not govern"))
-        core_mhz, (said,) = run_job(SLURM_GPU_FREQ="low" * (cause == "--gpu-freq"))
+        core_mhz, (said,) = run_job(SLURMD_TRES_FREQ="gpu:low" * (cause == "--gpu-freq"))
     assert core_mhz == 1410 and cause in said and not service.gpus[0].calls()
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clfreq import spawn
+from clfreq import ranks, spawn
 from clfreq.clocks import Clocks
 from clfreq.errors import ControlError, InputError
 from clfreq.gpu import Gpu, GpuError
@@ -126,6 +126,8 @@ class KeeperClient:
         return reply
 
     def _grant(self, gpu: Gpu, **request: object) -> Grant:
+        if gpu.uuid not in self._opened and ranks.slurm_sets_clocks():
+            raise ControlError("Slurm's --gpu-freq is setting the clocks")
         reply = self._about(gpu, **request)
         clocks = Clocks(*reply["clocks"]) if reply["clocks"] else None
         return Grant(clocks, Clocks(*reply["low"]), Clocks(*reply["high"]), reply["shared"], reply["standing_down"])

@@ -23,7 +23,7 @@ UNIT = Path("etc/systemd/system/clfreq.service")
 WANTED = UNIT.parent / "multi-user.target.wants" / UNIT.name
 CONFIG = site.DEFAULT_PATH.relative_to("/")
 # All that runs as root. The cffi extension stays out: it is built for another Python, and a setter takes milliseconds.
-_MODULES = "__init__ catalog clocks errors files folders spawn cli/__init__ cli/reset cli/serve gpu/* keeper/*"
+_MODULES = "__init__ catalog clocks errors files folders ranks spawn cli/__init__ cli/reset cli/serve gpu/* keeper/*"
 _DATA = "data/gpus.json gpu/libclfreq-simulated-nvml.so"
 _HIDDEN_BY_THE_UNIT = ("home", "root", "tmp")
 _LAUNCHER = """\

@@ -45,7 +45,9 @@ def serve(rules: Site) -> None:
             (home.path / SERVICE_MARK).touch()
         except OSError as error:
             raise ControlError(f"cannot use the state folder {home.name}: {error.strerror}") from None
-        log.info("serving %s in %s", ", ".join(keeper.gpus), home.name)
+        users = "every user" if rules.group is None else f"group {rules.group}"
+        served = [uuid for uuid in keeper.gpus if rules.gpus is None or uuid.lower() in rules.gpus]
+        log.info("serving %s to %s in %s", ", ".join(served) or "no GPU", users, home.name)
         try:
             keeper.serve(listener)
         finally:

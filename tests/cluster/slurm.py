@@ -95,8 +95,9 @@ class Cluster:
         self._write("prolog", PROLOG.format(**fields))
         self._write("epilog", EPILOG.format(epilog=root / install.COPY / "epilog", **fields))
         self._write("slurm.conf", CONFIG.format(host=socket.gethostname().partition(".")[0], **fields))
-        gpus = (f"NodeName={name} Name=gpu File={self.folder}/{name}/nvidia[0-1]\n" for name in NODES)
-        self._write("gres.conf", "".join(gpus))
+        for index, stand_in in enumerate(("/dev/null", "/dev/zero")):  # Slurm numbers only real devices
+            (self.folder / f"nvidia{index}").symlink_to(stand_in)
+        self._write("gres.conf", f"Name=gpu File={self.folder}/nvidia[0-1]\n")
         self._write("munge.key", os.urandom(64).hex(), 0o600)
         files = (f"--{name}-file={self.folder}/munge.{name}" for name in ("key", "log", "pid", "seed"))
         self._daemon("munged", "--foreground", "--force", f"--socket={self.folder}/munge.sock", *files)
@@ -115,7 +116,6 @@ class Cluster:
     def _node(self, name, keeper):
         service = Service(scratch(), NODES[name], command=[keeper]).start()
         self._stack.callback(service.stop)
-        (self.folder / name).symlink_to(service.state)  # whose name has a comma, which Slurm takes for a list
         (self.folder / f"spool-{name}").mkdir()
         self._write(f"{name}.sh", "".join(f"export {key}={value}\n" for key, value in service.variables.items()))
         self._write(f"{name}.uuids", "".join(f"{gpu.uuid.decode()}\n" for gpu in service.gpus))
