@@ -8,11 +8,14 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 from clfreq.folders import state_dir
 from clfreq.gpu.simulated import Simulation
 
 ROOT = Path(__file__).parent.parent
 CLFREQ = [sys.executable, "-m", "clfreq"]
+SLOW = pytest.mark.skipif(not os.environ.get("SLOW_TESTS"), reason="takes minutes: set SLOW_TESTS=1")
 
 # The start of a pyopencl program. `stream` is memory-bound and `spin` compute-bound. Each stores the simulated core
 # clock that it ran at, which it reads from the simulation's own memory.

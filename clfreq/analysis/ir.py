@@ -27,8 +27,15 @@ _KERNEL = re.compile(
 )
 
 
-def _read(modules: list[bytes]) -> str:
-    """The modules, linked, as text."""
+def _pass_builder() -> Any:
+    llvm.initialize_all_targets()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    options.loop_interleaving = False
+    return llvm.create_pass_builder(llvm.Target.from_triple(TRIPLE).create_target_machine(), options)
+
+
+def _link(modules: list[bytes]) -> Module:
     context = llvm.create_context()
     try:
         first, *others = (
@@ -43,7 +50,19 @@ def _read(modules: list[bytes]) -> str:
     except RuntimeError as error:
         cause = " ".join(str(error).splitlines()[:2])
         raise InputError(f"LLVM {llvm.llvm_version_info[0]} cannot read the IR: {cause[:300]}") from None
-    return str(first)
+    return first
+
+
+def _prune(module: Module) -> set[str]:
+    """Drop the helpers that no kernel calls, which can be most of a program. Returns the kernels' names."""
+    names = {name.strip('"') for name in _KERNEL.findall(str(module)) if not name.startswith(_KERNEL_BODY)}
+    for function in module.functions:
+        if not function.is_declaration and function.name not in names:
+            function.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, _pass_builder())
+    return names
 
 
 def _optimise(text: str) -> Module:
@@ -54,11 +73,7 @@ def _optimise(text: str) -> Module:
     for function in module.functions:
         if not function.is_declaration:
             function.add_function_attribute("alwaysinline")
-    llvm.initialize_all_targets()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    options.loop_interleaving = False
-    builder = llvm.create_pass_builder(llvm.Target.from_triple(TRIPLE).create_target_machine(), options)
+    builder = _pass_builder()
     builder.getModulePassManager().run(module, builder)
     return module
 
@@ -77,13 +92,13 @@ def _count(function: Value, module: Module, callers: frozenset[str] = frozenset(
 
 
 def count_kernels(modules: list[bytes]) -> list[Kernel]:
-    text = _read(modules)
-    module = _optimise(text)
-    names = {name.strip('"') for name in _KERNEL.findall(text)}
+    linked = _link(modules)
+    names = _prune(linked)
+    module = _optimise(str(linked))
     planner = Planner(str(module))
     kernels = []
     for function in module.functions:
-        if function.name in names and not function.name.startswith(_KERNEL_BODY):
+        if function.name in names:
             each = list(_count(function, module))
             counts, plan = add_up(each), None
             with contextlib.suppress(Exception):  # the ten shares stand without it

@@ -130,7 +130,7 @@ class Job:
                 self.stations[gpu.uuid] = Station(gpu, matched_by, self._keeper, self.complain)
                 for station in self.stations.values() if len(self.stations) > 1 else ():
                     station.auto.idle_earns = False
-        except ControlError as error:
+        except (ControlError, InputError) as error:
             self.complain(str(error))
             return None
         self.stations[gpu.uuid].open(self.settings)

@@ -9,9 +9,11 @@ import select
 import selectors
 import signal
 import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from clfreq import ranks
 from clfreq.errors import InputError
@@ -68,11 +70,7 @@ class Server:
                     self._lose_keeper(str(error))
                 if (now_s := time.monotonic()) >= beat_s:
                     beat_s = now_s + HEARTBEAT_S
-                    for tap in {waiting.tap for waiting in job.deferred if waiting.tap}:
-                        tap.send("wait")
-                    for connection in self._asking:
-                        with contextlib.suppress(OSError):
-                            connection.send(b" ")
+                    self._beat({waiting.tap for waiting in job.deferred if waiting.tap})
                 if now_s >= save_s:
                     save_s = now_s + SAVE_EVERY_S
                     job.save_profiles()
@@ -84,6 +82,31 @@ class Server:
             self._listener.close()
             job.close_keeper()
             job.programs.analyser.close()
+
+    def _beat(self, taps: Iterable[Tap]) -> None:
+        """Those who wait for an answer give up on a governor that is silent."""
+        for tap in taps:
+            tap.send("wait")
+        for connection in self._asking:
+            with contextlib.suppress(OSError):
+                connection.send(b" ")
+
+    @contextlib.contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Through work that keeps this thread from the sockets, such as a report of thousands of kernels."""
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(HEARTBEAT_S):
+                self._beat(self._job.taps)
+
+        thread = threading.Thread(target=beat)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def _turn(self, timeout_s: float) -> None:
         job = self._job
@@ -226,21 +249,26 @@ class Server:
         self._job.stop_governing(tap)
         self._once_analysed(tap, finish)
 
-    def _write_report(self) -> None:
+    def _summary(self) -> dict[str, Any]:
+        with self._beating():
+            return summarise(self._job, self._first_pid)
+
+    def _write_report(self, summary: dict[str, Any] | None = None) -> None:
         self._job.save_profiles()
         if self._report_name:
+            report = Report(summary or self._summary())
             try:
-                report = Report(summarise(self._job, self._first_pid))
-                report.save(Path(ranks.expand(self._report_name, self._first_pid or os.getpid())))
+                with self._beating():
+                    report.save(Path(ranks.expand(self._report_name, self._first_pid or os.getpid())))
             except InputError as error:
                 self._job.note(str(error))
 
     def _answer(self, connection: socket.socket, is_final: bool) -> None:
-        job = self._job
+        job, summary = self._job, self._summary()
         if is_final:
             self._is_wrapped = False
-            self._write_report()
-        reply = {"report": summarise(job, self._first_pid), "untold": job.untold, "failed": job.has_failed}
+            self._write_report(summary)
+        reply = {"report": summary, "untold": job.untold, "failed": job.has_failed}
         job.untold = []
         with contextlib.suppress(OSError):
             connection.settimeout(5)

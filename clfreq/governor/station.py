@@ -37,7 +37,7 @@ class Station:
         self.recorder = Recorder(gpu, time.monotonic())
         self.card = Card(gpu.table, library.find(gpu.table))
         self.each = EachLaunch(self.card, self._guess_stock())
-        self.auto = Auto(self.card, Settings(), idle_earns=ranks.size() == 1)
+        self.auto = Auto(self.card, Settings(), ranks.size() == 1, os.environ.get("CLFREQ_LOOKAHEAD", ""))
         self.profiles = Profiles(("simulated " if gpu.simulated else "") + gpu.name)
         self.users: set[object] = set()  # the processes that have launched here and are still governed
         self.switches = 0
