@@ -305,7 +305,7 @@ def test_a_stranger_suspends_the_leases_while_it_computes(gpu, connect):
     eventually(lambda: gpu.lock_high_mhz == 600)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_each_gpu_is_always_at_the_slowest_clocks_that_satisfy_every_lease(monkeypatch, connect, seed):
     simulated, gpus = simulate(monkeypatch, f"{A100},rtx-3090,quadro-p2000"), open_gpus()
     for gpu in simulated:

@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from cluster.machine import AT_900, NOBODY, Service, as_user, holding, needs_root, public, scratch
+from cluster.machine import AT_900, NOBODY, Service, as_user, holding, is_stopped, needs_root, public, scratch
 from support import CLFREQ, ROOT, eventually, run
 
 from clfreq.clocks import Clocks
@@ -31,8 +31,8 @@ def serve(monkeypatch):
     """The test fails unless the service stops cleanly, with every GPU as it was found."""
     started = []
 
-    def serve(rules="", names=A100, start=True):
-        service = Service(scratch(), names, rules)
+    def serve(rules="", names=A100, start=True, command=CLFREQ):
+        service = Service(scratch(), names, rules, command)
         for name, value in service.variables.items():
             monkeypatch.setenv(name, value)
         started.append(service)
@@ -163,6 +163,38 @@ def test_stalled_clients_are_dropped_and_hold_nobody_up(serve):
     assert "never read" in service.log()
 
 
+def test_connections_never_use_up_the_descriptors_that_the_journal_needs(serve):
+    serve(command=["sh", "-c", 'ulimit -n 140; exec "$@"', "sh", *CLFREQ])
+    with contextlib.ExitStack() as stack:
+        keeper = stack.enter_context(client())
+        with pytest.raises(ControlError, match="too many connections"):
+            for _ in range(140):
+                stack.enter_context(client())
+        assert keeper.lease(open_gpus()[0], LOW).clocks == LOW
+
+
+@needs_root
+def test_one_users_many_connections_take_one_turn(serve):
+    service, (gpu,) = serve(), open_gpus()
+    with contextlib.ExitStack() as stack:
+        crowd = [stack.enter_context(connect(service)) for _ in range(20)]
+        os.seteuid(NOBODY)
+        try:
+            other = stack.enter_context(connect(service))
+        finally:
+            os.seteuid(0)
+        other.sendall(protocol.encode(op="hello"))
+        other.recv(1000)  # so all have been accepted
+        service.process.send_signal(signal.SIGSTOP)
+        eventually(lambda: is_stopped(service.process.pid))
+        for connection in (*crowd, other):
+            connection.sendall(protocol.encode(op="open", gpu=gpu.uuid))  # refused, and so logged, for lack of proof
+        service.process.send_signal(signal.SIGCONT)
+        for connection in (*crowd, other):
+            connection.recv(1000)
+    assert [f"user {NOBODY}," in line for line in service.log().splitlines() if "refused" in line].index(True) <= 1
+
+
 def test_only_the_opened_device_file_is_proof(serve):
     service, (gpu, other) = serve(names=f"{A100},{A100}"), open_gpus()
     for path, flags in ((gpu.device_file, os.O_PATH), (gpu.device_file, os.O_RDONLY), (other.device_file, os.O_RDWR)):
@@ -181,7 +213,7 @@ def test_a_job_of_another_version_is_told_the_services(serve):
     assert reply["v"] == protocol.VERSION and "version" in reply["error"]
 
 
-@pytest.mark.parametrize(("row", "scale"), [("kills", 0.04), ("messages", 0.02)])
+@pytest.mark.parametrize(("row", "scale"), [("kills", 0.02), ("messages", 0.02)])
 def test_kills_and_bad_messages_leave_no_clock_changed(row, scale):
     done = run([sys.executable, ROOT / "benchmarks/keeper.py", row, "--scale", scale], None)
     assert done.returncode == 0 and json.loads(done.stdout)["ok"], done

@@ -82,4 +82,4 @@ class Home:
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.path / name)
+            os.unlink(name, dir_fd=self.fd)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from clfreq.errors import ControlError, InputError
-from clfreq.files import MB, check_format, read_json, write_atomically
+from clfreq.files import MB, check_format, read_json
 from clfreq.keeper.home import Home
 
 FORMAT = 1
+_DRAFT = "draft"
 
 log = logging.getLogger("clfreq")
 
@@ -55,18 +57,20 @@ class Journal:
         """The GPUs with something to undo, whether or not a keeper is looking after them."""
         return [uuid for uuid in self.uuids() if self.read(uuid) != Undo()]
 
-    def sweep(self) -> None:
-        """For the holder of the lock: removes the drafts of a keeper that was killed as it wrote."""
-        for draft in self._home.path.glob(".journal-*"):
-            self._home.remove(draft.name)
-
     def write(self, uuid: str, undo: Undo) -> None:
-        entry = {"format": FORMAT, "boot_id": _boot_id(), "uuid": uuid, **asdict(undo)}
+        """For the holder of the lock, so one draft serves all. A launch may be waiting for this."""
+        folder = self._home.fd
         try:
             if undo == Undo():
-                self._home.remove(self._name(uuid))
-            else:
-                write_atomically(self._home.path / self._name(uuid), json.dumps(entry).encode())
+                return self._home.remove(self._name(uuid))
+            data = json.dumps({"format": FORMAT, "boot_id": _boot_id(), "uuid": uuid, **vars(undo)}).encode()
+            draft = os.open(_DRAFT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o644, dir_fd=folder)
+            try:
+                while data:
+                    data = data[os.write(draft, data) :]
+            finally:
+                os.close(draft)
+            os.replace(_DRAFT, self._name(uuid), src_dir_fd=folder, dst_dir_fd=folder)
         except OSError as error:
             raise ControlError(f"cannot write the journal in {self._home.name}: {error.strerror}") from None
 

@@ -67,7 +67,6 @@ class Keeper:
         self._unusable: dict[str, str] = {}
         self._broken: str | None = None
         journal = Journal(home)
-        journal.sweep()
         try:
             gpus = open_gpus()
         except ControlError as error:
