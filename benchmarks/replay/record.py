@@ -102,7 +102,7 @@ def main() -> None:
     recorded: dict[str, dict[str, Any]] = {"applications": {}, "pyopencl": {}, "silx": {}}
     run_application = runpy.run_path(str(applications / "__main__.py"))["main"]
     for name in sorted(path.stem for path in applications.glob("*.cl")):
-        sys.argv[1:] = name, "--seconds", "0.3"
+        sys.argv[1:] = name, "--seconds", "2"
         run_application()
         del recorder.launches[:2]  # they follow the build and the check
         recorded["applications"][name] = recorder.take()

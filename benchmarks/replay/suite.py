@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from statistics import fmean
@@ -15,7 +15,7 @@ from replay import shapes
 from replay.baselines import Baselines
 from replay.governed import Run
 from replay.stream import Outcome, Stream
-from replay.world import World
+from replay.world import App, World
 
 SECONDS = 60.0
 SWITCHES_S = (0.005, 0.05, 0.2)
@@ -54,6 +54,16 @@ class Result:
 
 def _has_shares(world: World) -> bool:
     return all(app.evidence.shares for app in world.apps)
+
+
+def _with_mixes(worlds: Sequence[World], random: Random) -> list[World]:
+    """The DCRBM tells kernels apart by their instruction mix. An application whose sweep has none borrows one."""
+    mixes = [app.evidence.shares for world in worlds for app in world.apps if app.evidence.shares] or [None]
+
+    def lent(app: App) -> App:
+        return replace(app, evidence=replace(app.evidence, shares=app.evidence.shares or random.choice(mixes)))
+
+    return [replace(world, apps=[lent(app) for app in world.apps]) for world in worlds]
 
 
 def _start(shape: str, stream: Stream, switch_s: float) -> Iterator[tuple[Result, Baselines]]:
@@ -101,10 +111,9 @@ def jobs(worlds: Sequence[World], seed: int, is_quick: bool) -> dict[str, list[J
     for world in worlds:
         for switch_s in SWITCHES_S:
             found["single"].append(_job(compare, "single launch", shapes.single_launch, world, switch_s, draw()))
-    for world in [world for world in worlds if _has_shares(world)][: 1 if is_quick else None]:
-        for name, shape in list(CHANGING.items())[: 1 if is_quick else None]:
-            for switch_s in SWITCHES_S[1:]:
-                found["lookahead"].append(_job(compare_lookaheads, name, shape, world, switch_s, draw()))
+    for i, (name, shape) in enumerate(CHANGING.items()):
+        for j, world in enumerate(_with_mixes(worlds, Random(seed))[: 1 if is_quick else None]):
+            found["lookahead"].append(_job(compare_lookaheads, name, shape, world, SWITCHES_S[1 + (i + j) % 2], draw()))
     return found
 
 

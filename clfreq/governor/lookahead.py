@@ -22,13 +22,16 @@ SHORTEST_WINDOW_S = 0.05
 HISTORY, KEPT, BATCH = 32, 512, 48  # windows that a prediction sees, that training draws from, and that one step takes
 INSTRUCTIONS = 64  # in a window's histogram
 LEARNING_RATE, SURE = 0.02, 0.7
-PROBE, FOLLOWS = 0.75, 0.6  # memory-bound: at this share of the core clock, it loses less than this share of the rest
+PROBE, FOLLOWS, SUFFERS = 0.75, 0.6, 0.15
 
 
 def is_memory_bound(subject: Subject) -> bool:
-    stock = subject.stock
-    lower = subject.card.table.nearest(round(PROBE * stock.core_mhz), stock.mem_mhz)
-    return 1 / subject.speedup(lower) - 1 < FOLLOWS * (stock.core_mhz / lower.core_mhz - 1)
+    """It follows a lower core clock only in part, or it suffers at the lowest memory clock."""
+    stock, table = subject.stock, subject.card.table
+    core = table.nearest(round(PROBE * stock.core_mhz), stock.mem_mhz)
+    memory = table.nearest(stock.core_mhz, table.pairs[0].mem_mhz)
+    follows = 1 / subject.speedup(core) - 1 >= FOLLOWS * (stock.core_mhz / core.core_mhz - 1)
+    return not follows or subject.speedup(memory) * (1 + SUFFERS) < memory.core_mhz / stock.core_mhz
 
 
 class Forecast:

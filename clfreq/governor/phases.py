@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from clfreq.clocks import Clocks
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind
-from clfreq.governor.subject import TRIAL_S, Subject
+from clfreq.governor.subject import Subject
 
-SHORTEST_VIEW_S, LONGEST_VIEW_S = 0.06, 8.0
+SHORTEST_VIEW_S, LONGEST_VIEW_S = 0.06, 2.0
 CHANGED, ALIKE, DRIFTED, APART = 0.45, 0.3, 0.2, 0.9  # the shares of time that two mixes do not have in common
 MIX_MEMORY_S = 4.0
 MAX_PHASES, MAX_HELD = 256, 2000
@@ -104,9 +104,12 @@ class Phases:
             least_s = 1e-4 * max(phase.mix.values())
             phase.mix = {kind: seconds / 2 for kind, seconds in phase.mix.items() if seconds > least_s}
         old, new = _shares(phase.mix), _shares(mix)
-        phase.trial_s = max(TRIAL_S, 2 * view_s)
-        if phase.has_measured(STOCK) and _distance(old, self._anchor.setdefault(phase, old)) > DRIFTED:
+        phase.trial_s = max(phase.trial_s, view_s)
+        if not phase.has_measured(STOCK):
+            self._recall(phase, old)
+        elif _distance(old, self._anchor.setdefault(phase, old)) > DRIFTED:
             phase.restart()
+            phase.trial_s = min(2 * phase.trial_s, LONGEST_VIEW_S)
             del self._anchor[phase]
         if self.held_back_s < view_s / 2 or _distance(new, old) < CHANGED:
             return None
@@ -133,14 +136,18 @@ class Phases:
         if self.current and _distance(shares, _shares(self.current.mix)) < ALIKE:
             return
         self.current = Subject(self._card, mix, is_phase=True)
-        remembered = [profile for kind in mix if not kind.era for profile in kind.profile.get("phases", ())]
-        profile = min(remembered, key=lambda profile: _distance(shares, profile["mix"]), default=None)
-        if profile and _distance(shares, profile["mix"]) < ALIKE:
-            self.current.recall(profile)
+        self._recall(self.current, shares)
         if len(self.known) >= MAX_PHASES:
             self.known.remove(least := min(self.known, key=lambda phase: sum(phase.spent.values())))
             self._anchor.pop(least, None)
         self.known.append(self.current)
+
+    def _recall(self, phase: Subject, shares: dict[str, float]) -> None:
+        remembered = [profile for kind in phase.mix if not kind.era for profile in kind.profile.get("phases", ())]
+        profile = min(remembered, key=lambda profile: _distance(shares, profile["mix"]), default=None)
+        if profile and not phase.remembered and _distance(shares, profile["mix"]) < DRIFTED:
+            phase.recall(profile)
+            self._anchor[phase] = profile["mix"]
 
     def profiles(self) -> Iterable[tuple[Kind, dict[str, object]]]:
         """Each is stored with the kind that takes most of its time."""

@@ -28,10 +28,11 @@ PRICES_W = np.append(0, np.geomspace(1, 1e4, 127))
 LEAST_PRICE, RANK_PRICE = 0.01, 0.1  # of the power at stock; a rank's time also costs the others' wait
 USUAL_W = 200.0
 SPEND_OVER_S = 4.0  # at least; time in hand is spent, and a debt repaid, over this long
-WORTH_A_MOVE, WORTH_LEAVING_STOCK, WORTH_A_TRIAL = 0.003, 0.006, 0.002  # shares of the cost
+WORTH_A_MOVE, WORTH_LEAVING_STOCK, WORTH_A_TRIAL = 0.003, 0.006, 0.003  # shares of the cost
 SURPRISE = 1.5  # the model's errors have longer tails than its deviations say
 WIDEST_DOUBT = 0.4
-FUTURE_S = 8.0  # work is expected to go on for as long again as it has, and this much more
+LOWEST_TRIAL = 0.3  # of the stock core clock
+FUTURE_S = 5.0  # work is expected to go on for as long again as it has, and this much more
 DWELL_S = 0.5  # a move under a cap must be affordable for this long
 RANKS = 4  # taken to share the time in hand, since the trials of each delay them all
 STOCK_AGAIN_S = 3.0  # about the most that is spent at stock to make sure of a small saving
@@ -85,9 +86,10 @@ def _improvement(gap: Floats, sd: Floats) -> Floats:
 
 class Planner:
     def __init__(self, card: Card, ledger: Ledger, rhythm: Rhythm) -> None:
-        self._card, self._ledger, self._rhythm = card, ledger, rhythm
+        self._ledger, self._rhythm = ledger, rhythm
         self._settings = (*card.table.pairs, STOCK)
         self._place = {setting: i for i, setting in enumerate(self._settings)}
+        self._cores = np.array([*(pair.core_mhz for pair in card.table.pairs), math.inf])
         self._outlooks: WeakKeyDictionary[Subject, Outlook] = WeakKeyDictionary()
 
     def _outlook(self, subject: Subject, settings: Settings) -> Outlook:
@@ -130,7 +132,7 @@ class Planner:
         cost, sd = energy / energy[stock] + price * slowdown, energy_sd / energy[stock] + price * slowdown_sd
         held, present = self._place.get(lead.target, stock), self._place.get(wish, stock)
         trial_s = max(turn.trial_s or 0, lead.trial_s + 0.1 + switch_s)
-        fit, may_try = allowed.copy(), allowed.copy()
+        fit, may_try = allowed.copy(), allowed & (self._cores >= LOWEST_TRIAL * lead.stock.core_mhz)
         if cap is not None:
             likely = np.minimum(slowdown + pareto.CAUTION * slowdown_sd, worst)
             fit &= likely <= self._ledger.room(cap, max(turn.commit_s + switch_s, min(DWELL_S, turn.length_s)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from clfreq.governor.subject import Subject
 
 MEMORY_S = 12.0
+NEWCOMER = 0.25
 MAX_HABITS, MAX_RECENT = 1024, 16
 
 
@@ -17,7 +18,9 @@ class Habit:
 
     successor: Subject
     length_s: float
-    error_s: float = math.inf  # by which its end has been mistaken; a wrong successor counts as the whole length
+    error_s: float = (
+        math.inf
+    )  # the most by which its end was mistaken of late; a wrong successor counts as the whole length
 
 
 class Rhythm:
@@ -29,7 +32,7 @@ class Rhythm:
         self.brief_s = 0.0  # since the last turn that was long enough for clocks of its own
         self.own_s = 0.0
         self._present: Subject | None = None
-        self._unfaded_s = 0.0
+        self._unfaded_s = self._last_s = 0.0
 
     def ran(self, subject: Subject, stock_s: float) -> None:
         if subject is not self._present:
@@ -54,10 +57,11 @@ class Rhythm:
             self.idle_s *= keep
 
     def _close(self, subject: Subject, successor: Subject) -> None:
+        self._last_s = self.age_s
         self.brief_s = self.brief_s + self.age_s if self.age_s < self.own_s else 0
         if habit := self.habits.pop(subject, None):
             error_s = abs(self.age_s - habit.length_s) if successor is habit.successor else self.age_s
-            habit.error_s = error_s if math.isinf(habit.error_s) else 0.6 * habit.error_s + 0.4 * error_s
+            habit.error_s = error_s if math.isinf(habit.error_s) else max(0.6 * habit.error_s, error_s)
             habit.successor, habit.length_s = successor, (habit.length_s + self.age_s) / 2
         self.habits[subject] = habit or Habit(successor, self.age_s)
         if len(self.habits) > MAX_HABITS:
@@ -67,7 +71,10 @@ class Rhythm:
         return self.age_s if subject is self._present else 0
 
     def usual_s(self, subject: Subject) -> float:
-        return habit.length_s if (habit := self.habits.get(subject)) else 0
+        """A newcomer is expected to stay for a fair part of the turn before it."""
+        if habit := self.habits.get(subject):
+            return habit.length_s
+        return NEWCOMER * (self._last_s if subject is self._present else self.age_s)
 
     def crowd(self) -> dict[Subject, float]:
         """The shares of the subjects whose turns are brief, and who are still taking them."""

@@ -23,6 +23,7 @@ LEAST_ERROR = 0.002
 POWER_IS_KNOWN = 0.04  # a standard error below this
 TRIAL_S, LONGEST_TRIAL_S = 0.2, 1.0  # a trial ends between these, once its power is known
 LEAST_PART = 0.15  # of a launch's time, for a setting's speed to be told from it
+LEAST_LEFT = 0.01  # of its work; a setting that seems to have done less has at least been tried
 MAX_CELLS = 16  # that the model is given, and that a profile keeps
 MISMATCH = 0.06
 CLAMPED = 0.03
@@ -133,9 +134,8 @@ class Subject:
         if not self.has_measured(STOCK) and spent.get(STOCK, 0) > 0.6 * sum(spent.values()):
             setting = STOCK
         left_s = stock_s - sum(spent[other] * self.speedup(other) for other in spent if other != setting)
-        if left_s > 0.1 * spent[setting]:
-            self._add(setting, spent[setting], left_s, (left_s / stock_s) ** 2)
-        return None
+        left_s = min(max(left_s, LEAST_LEFT * stock_s), stock_s)
+        return self._add(setting, spent[setting], left_s, (left_s / stock_s) ** 2)
 
     def _add(self, setting: Clocks, actual_s: float, stock_s: float, pieces: float) -> None:
         """If the recent durations disagree with those before them, everything is learned anew."""
@@ -144,6 +144,8 @@ class Subject:
         cell.recent += weight * (ratio - cell.recent) if cell.pieces else ratio - cell.recent
         if cell.pieces >= 3 and cell.actual_s >= 2 * self.trial_s:
             noise = 4 * cell.scatter * math.sqrt(weight / 2 + 1 / cell.pieces)
+            if len(self.mix) > 1:  # its parts differ, and each lasts for a while
+                noise = max(noise, 2 * cell.scatter, 2 * self._tolerance)
             if abs(cell.recent / cell.ratio - 1) > max(self._tolerance, noise):
                 return self._relearn()
         cell.stock_s += stock_s
@@ -228,4 +230,4 @@ class Subject:
                 keep = min(1, max(4 / cell.actual_s, 4 / cell.pieces))
                 sums = {name: getattr(cell, name) * keep for name in ("stock_s", "actual_s", "squares", "pieces")}
                 self.cells[setting] = replace(cell, **sums, recent=cell.ratio)
-        self.remembered, self.trials = True, len(self.cells) - 1
+        self.remembered, self.trials, self._curve = True, len(self.cells) - 1, None
