@@ -47,7 +47,7 @@ def _by_shares(prior: Prior, ours: Singles, doubt: float) -> Floats:
         return weights
     for forest in prior.forests:
         held = weights[forest.rows]
-        members = forest.members[((forest.low <= ours[:, None]) & (ours[:, None] < forest.high)).all(axis=0)] * 1.0
+        members = forest.holding(ours).astype(float)
         likelihood[forest.rows] = held.sum() / np.maximum(members @ held, 1e-12) @ members / max(len(members), 1)
     known = prior.traits[0] != UNKNOWN
     band = (np.minimum(prior.dram_util, 0.79) * (BANDS / 0.8)).astype(np.intp)

@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
@@ -65,6 +66,7 @@ class Posterior:
 @lru_cache(maxsize=4096)
 def _locate(table: ClockTable, clocks: Clocks) -> tuple[int, int, float, float]:
     """The neighbouring pairs, the way from one to the other, and the variance that a stand-in for the clocks adds."""
+    clocks = Clocks(*clocks)
     core, mem = nearest = table.nearest(*clocks)
     cores, index = table.cores[mem], table.pairs.index(nearest)
     doubt = math.log(clocks.mem_mhz / mem) ** 2 / 4
@@ -86,14 +88,15 @@ def gather(observations: Sequence[Observation], table: ClockTable) -> Readings |
     for seen in observations:
         if min(seen.clocks) > 0 and abs(seen.noise) < math.inf:
             precision = max(seen.noise, 1e-4) ** -2
-            for output, value in enumerate((seen.time_ms, seen.power_w)):
+            for output, value in ((0, seen.time_ms), (1, seen.power_w)):
                 if value is not None and 0 < value < math.inf:
-                    sums = pooled.setdefault(seen.clocks, [0.0] * 4)
+                    sums = pooled.setdefault(seen.clocks, [0.0, 0.0, 0.0, 0.0])
                     sums[output] += precision * math.log(value)
                     sums[output + 2] += precision
     if not pooled:
         return None
-    rows = np.array([(*clocks, *sums, *_locate(table, Clocks(*clocks))) for clocks, sums in pooled.items()]).T
+    cells = [(*clocks, *sums, *_locate(table, clocks)) for clocks, sums in pooled.items()]
+    rows = np.fromiter(chain.from_iterable(cells), float).reshape(len(cells), -1).T
     variances = 1 / np.maximum(rows[4:6], 1e-12)
     lower, upper = rows[6:8].astype(np.intp)
     return Readings(rows[:2].T, rows[2:4] * variances, variances + rows[9], lower, upper, rows[8])
@@ -103,8 +106,11 @@ def _smooth(here: Floats, there: Floats) -> Singles:
     """The Matérn 3/2 correlation between two lists of places."""
     a, b = ((places * (3**0.5 / np.array(LENGTHS))).astype(np.float32) for places in (here, there))
     core, mem = b.T.copy()
-    distance = np.sqrt(np.square(a[:, :1] - core) + np.square(a[:, 1:] - mem))
-    correlation: Singles = (1 + distance) * np.exp(-distance)
+    distance = np.square(a[:, :1] - core)
+    distance += np.square(a[:, 1:] - mem)
+    np.sqrt(distance, out=distance)
+    correlation: Singles = np.exp(-distance)
+    correlation += correlation * distance
     return correlation
 
 
@@ -131,22 +137,30 @@ def _process(prior: Prior, table: ClockTable) -> _Process:
     return _Process(bend[..., None].astype(np.float32), levels, noise, factors.astype(np.float32), from_stock)
 
 
+def _gains(prior: Prior, process: _Process, stock: int, readings: Readings) -> tuple[Floats, Floats, Singles]:
+    """The matrix that whitens the readings, and the whitened ones' covariance with stock and with each pair less it."""
+    count = len(readings.clocks)
+    place, factors = np.log(readings.clocks / prior.top), readings.at(process.factors).transpose(0, 2, 1)
+    among = process.bend * _smooth(place, place) + factors @ factors.transpose(0, 2, 1) + process.level
+    among += (readings.variances + process.noise)[..., None] * np.eye(count)
+    whiten = np.linalg.inv(np.linalg.cholesky(among))
+    # The covariance of readings and pairs is [bend, factors] @ right, so one product whitens all of it.
+    left: Floats = np.concatenate((whiten * process.bend, whiten @ factors), axis=2)
+    right: Singles = np.empty((2, left.shape[2], len(prior.place)), np.float32)
+    right[:, :count], right[:, count:] = _smooth(place, prior.place), process.factors
+    listed = np.flatnonzero(readings.lower == readings.upper)
+    right[:, listed, readings.lower[listed]] += process.noise / process.bend[:, 0]
+    with_stock = right[..., stock : stock + 1].copy()
+    right -= with_stock
+    at_stock = left @ with_stock + whiten.sum(axis=2, keepdims=True) * process.level
+    return whiten, at_stock, left.astype(np.float32) @ right
+
+
 def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings | None) -> Posterior:
     stock, process = stock_index(table), _process(prior, table)
     mean, basis, coordinates, variance = prior.mean, prior.basis, prior.coordinates, process.from_stock
     if readings:
-        count = len(readings.clocks)
-        place, factors = np.log(readings.clocks / prior.top), readings.at(process.factors).transpose(0, 2, 1)
-        among = process.bend * _smooth(place, place) + factors @ factors.transpose(0, 2, 1) + process.level
-        among += (readings.variances + process.noise)[..., None] * np.eye(count)
-        whiten = np.linalg.inv(np.linalg.cholesky(among))
-        across = process.bend * _smooth(place, prior.place)
-        across += factors.astype(np.float32) @ process.factors
-        listed = np.flatnonzero(readings.lower == readings.upper)
-        across[:, listed, readings.lower[listed]] += process.noise
-        at_stock = whiten @ (across[..., stock : stock + 1] + process.level)
-        gain = whiten.astype(np.float32) @ (across - across[..., stock : stock + 1])
-
+        whiten, at_stock, gain = _gains(prior, process, stock, readings)
         gap = readings.values - readings.at(mean)
         present = readings.present
         offset = gap[0] @ present[0] / max(present[0].sum(), 1)
@@ -163,9 +177,9 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
 
         scale = (TAILS + chi2 @ weights) / freedom
         variance = np.maximum(variance - np.einsum("onj,onj->oj", gain, gain), 0) * scale[:, None]
-        gain += at_stock
-        mean = mean + (surprise.transpose(0, 2, 1).astype(np.float32) @ gain)[:, 0] + [[offset], [0]]
-        basis = basis - seen.transpose(0, 2, 1) @ gain
+        pulls = np.concatenate((surprise, seen), axis=2).astype(np.float32).transpose(0, 2, 1)
+        moves = pulls @ gain + (pulls @ at_stock).astype(np.float32)
+        mean, basis = mean + moves[:, 0] + [[offset], [0]], basis - moves[:, 1:]
 
     heavy = np.flatnonzero(weights > 1e-6)
     share, flat = weights[heavy].astype(np.float32), coordinates.reshape(2 * RANK, -1).take(heavy, axis=1)

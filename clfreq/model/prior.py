@@ -17,6 +17,7 @@ from clfreq.model.chip import TRAITS, UNKNOWN, Chip
 from clfreq.model.curve import Floats, grid
 
 Singles = NDArray[np.float32]
+Steps = NDArray[np.uint16]
 
 RANK = 16
 INVENTED = 300  # kernels drawn from the form alone, so that any measurement finds some that explain it
@@ -38,27 +39,37 @@ FORM_HOLDS_FROM = 0.4  # of the top core clock
 class Forest:
     """One chip's boxes, as columns, and its kernels, which are the prior's ``rows``."""
 
-    low: Singles
-    high: Singles
+    low: Steps
+    width: Steps
     rows: slice
     members: NDArray[np.bool_]  # for each box, which of the kernels lie in it
 
+    def holding(self, shares: Singles) -> NDArray[np.bool_]:
+        """The ``members`` of the boxes that hold these shares."""
+        return self.members.compress((_steps(shares)[:, None] - self.low < self.width).all(axis=0), axis=0)
+
+
+def _steps(shares: Singles) -> Steps:
+    """Shares as 16-bit numbers. Their differences wrap round, so one quick comparison tests both ends of a range."""
+    steps: Steps = (np.sqrt(np.clip(shares, 0, 1.5)) * 50_000).astype(np.uint16)
+    return steps
+
 
 @lru_cache(maxsize=16)
-def _members(chip: Chip) -> tuple[Singles, Singles, NDArray[np.bool_]]:
-    low, high = np.ascontiguousarray(chip.boxes.transpose(1, 2, 0), dtype=np.float32)
-    members = np.tile(chip.traits[:, 0] != UNKNOWN, (len(chip.boxes), 1))
-    for lower, upper, share in zip(low, high, chip.traits.T.astype(np.float32), strict=False):
-        members &= (lower[:, None] <= share) & (share < upper[:, None])
-    return low, high, members
+def _members(chip: Chip) -> tuple[Steps, Steps, NDArray[np.bool_]]:
+    low, high = _steps(np.ascontiguousarray(chip.boxes.transpose(1, 2, 0), dtype=np.float32))
+    members, width = np.tile(chip.traits[:, 0] != UNKNOWN, (len(chip.boxes), 1)), high - low
+    for lower, span, share in zip(low, width, _steps(chip.traits.T.astype(np.float32)), strict=False):
+        members &= share - lower[:, None] < span[:, None]
+    return low, width, members
 
 
 def _forests(chips: Sequence[Chip]) -> Iterator[Forest]:
     start = 0
     for chip in chips:
         if chip.boxes.size:
-            low, high, members = _members(chip)
-            yield Forest(low, high, slice(start, start + len(chip.weights)), members)
+            low, width, members = _members(chip)
+            yield Forest(low, width, slice(start, start + len(chip.weights)), members)
         start += len(chip.weights)
 
 
