@@ -90,3 +90,11 @@ def test_accuracy_on_measured_sweeps():
     assert probed["captured"] >= 0.88 and probed["balanced"] >= 0.85 and probed["too_slow"] <= 0.03
     assert new_gpu["captured"] >= 0.8 and new_gpu["too_slow"] <= 0.05
     assert all(0.85 <= row[key] <= 0.95 for row in (probed, new_gpu) for key in ("speedup_held", "energy_held"))
+
+
+@pytest.mark.skipif(not SWEEPS.is_dir(), reason="needs the measured sweeps in ../shared")
+def test_the_energy_interval_holds_before_any_measurement():
+    sweeps = read_sweeps([SWEEPS / "a100-sxm4", SWEEPS / "gtx-1080-ti"])
+    held_out, cases = validation.HeldOut(sweeps), [case for sweep in sweeps for case in scoring.cases(sweep)]
+    trials = [validation.trial(held_out.with_gpu(case.sweep, case.name), case, validation.FEATURES) for case in cases]
+    assert 0.83 <= scoring.summary(trials)["energy_held"] <= 0.95

@@ -20,6 +20,7 @@ from clfreq.model.evidence import Evidence
 
 KIND = "default"
 EMBEDDED = DATA / "default.npz"
+UNPOWERED_SPREAD = 1.3  # features say less of power than the weighted curves claim: this widens the energy's interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class DefaultModel:
             energy=np.exp(found.log_time + found.log_power + np.square(found.energy_sd) / 2),  # the expected one
             basis="measured" if readings else "trained" if curves.chip else "extrapolated",
             speedup_sd=found.time_sd,
-            energy_sd=found.energy_sd,
+            energy_sd=found.energy_sd * (1 if powered else UNPOWERED_SPREAD),
             stock_power_w=power_w if powered or curves.chip or table.power_limit_w else None,
             stock_time_ms=time_ms,
         )
