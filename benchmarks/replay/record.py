@@ -2,8 +2,9 @@
 
 python benchmarks/replay/record.py
 
-Each launch is run to its end and timed. A program is kept as its distinct ``calls`` (kernel, work-items, median
-microseconds) and its ``order`` (call, repeats, and the host's microseconds before it, if it had waited for the device).
+Each launch is run to its end and timed in CPU time, so use a CPU device with one thread (POCL_MAX_PTHREAD_COUNT=1).
+A program is kept as its distinct ``calls`` (kernel, work-items, median microseconds) and its ``order`` (call, repeats,
+and the host's microseconds before it, if it had waited for the device).
 """
 
 from __future__ import annotations
@@ -38,17 +39,17 @@ class Recorder:
     def _waiting(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **keys: Any) -> Any:
             if keys.get("is_blocking", True):
-                self._waited_at = self._waited_at or time.perf_counter()
+                self._waited_at = self._waited_at or time.process_time()
             return call(*args, **keys)
 
         return wrapper
 
     def _launch(self, queue: Any, kernel: Any, size: Any, *args: Any, **keys: Any) -> Any:
-        start = time.perf_counter()
+        start = time.process_time()
         event = self._enqueue(queue, kernel, size, *args, **keys)
         self._finish(queue)
         host_s, self._waited_at = start - (self._waited_at or start), None
-        self.launches.append(((kernel.function_name, int(math.prod(size))), time.perf_counter() - start, host_s))
+        self.launches.append(((kernel.function_name, int(math.prod(size))), time.process_time() - start, host_s))
         return event
 
     def take(self) -> dict[str, Any]:
