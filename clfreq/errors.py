@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 
 class InputError(ValueError):
@@ -20,4 +21,5 @@ def printable(text: object) -> str:
 def say(message: object) -> None:
     """Print one line on standard error. A closed stream is no reason to fail."""
     with contextlib.suppress(OSError):
-        os.write(2, f"clfreq: {printable(message)}\n".encode())
+        if sys.__stderr__:  # or descriptor 2 may be some file of the application's
+            os.write(2, f"clfreq: {printable(message)}\n".encode())

@@ -22,7 +22,7 @@ def environment() -> dict[str, str]:
     return {**os.environ, **_ONE_THREAD}
 
 
-def governor_script() -> str:
+def governor_script(folder: str | None = None) -> str:
     """For ``sh -c``, with the listening socket as descriptor 3.
 
     It runs in the application's environment, which may be another Python's. So it brings this one's search paths, and
@@ -36,7 +36,8 @@ def governor_script() -> str:
     }
     variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in {**paths, **_ONE_THREAD}.items())
     close = "import os; os.closerange(4, os.sysconf('SC_OPEN_MAX')); "
-    return f"{variables} {shlex.join(command('clfreq.governor.server', close))} &"
+    move = f"cd {shlex.quote(folder)}; " if folder else ""
+    return f"{move}{variables} {shlex.join(command('clfreq.governor.server', close))} &"
 
 
 def detach(module: str, arguments: Sequence[object], keep_fds: Sequence[int]) -> None:

@@ -2,6 +2,7 @@
  * only append to a buffer: the watcher's thread does all the waiting. */
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -29,7 +30,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t answered = PTHREAD_COND_INITIALIZER;
 static int governor = -1, wake[2] = {-1, -1};
 static _Atomic bool up, failed, strict;
-static _Atomic unsigned tickets;
+static _Atomic unsigned tickets, pumps;
 static text unsent;
 static size_t sent_bytes;
 static int64_t send_by_ns, silent_ns;
@@ -66,6 +67,14 @@ static int move_high(int fd) {
     return high < 0 ? fd : (close(fd), high);
 }
 
+/* Relative paths in clfreq's variables mean the folder that the process began in. */
+static char first_folder[PATH_MAX] = ".";
+__attribute__((constructor)) static void note_first_folder(void) {
+    int saved_errno = errno;
+    if (!getcwd(first_folder, sizeof first_folder)) strcpy(first_folder, ".");
+    errno = saved_errno;
+}
+
 /* The shell puts the governor in the background and returns, so it is no child of the application's. */
 static void start_governor(const char *command, int listener) {
     posix_spawn_file_actions_t files;
@@ -79,7 +88,8 @@ static void start_governor(const char *command, int listener) {
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
-    if (!posix_spawn(&shell, "/bin/sh", &files, &attributes, (char *[]){"sh", "-c", (char *)command, NULL}, environ))
+    char *words[] = {"sh", "-c", "cd \"$0\"; eval \"$1\"", first_folder, (char *)command, NULL};
+    if (!posix_spawn(&shell, "/bin/sh", &files, &attributes, words, environ))
         while (waitpid(shell, NULL, 0) < 0 && errno == EINTR) continue;
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
@@ -164,7 +174,12 @@ void link_ask(const char *op) {
     pthread_mutex_unlock(&lock);
     link_send(&message, NULL, 0, true);
     pthread_mutex_lock(&lock);
-    while (up && !me.answered) pthread_cond_wait(&answered, &lock);
+    /* The watcher bounds the wait for the governor. This bounds the wait for a watcher that a driver has blocked. */
+    for (unsigned seen = pumps - 1; up && !me.answered && seen != pumps;) {
+        struct timespec until = {time(NULL) + PATIENCE_NS / 1000000000, 0};
+        seen = pumps;
+        while (up && !me.answered && !pthread_cond_timedwait(&answered, &lock, &until)) continue;
+    }
     asker **place = &askers;
     while (*place != &me) place = &(*place)->next;
     *place = me.next;
@@ -219,6 +234,7 @@ static int64_t flush(int64_t now) {
 
 void link_pump(int64_t timeout_ns, bool awaits_answer, void (*on_go)(unsigned)) {
     int64_t before = now_ns();
+    pumps++;
     pthread_mutex_lock(&lock);
     int64_t next_ns = up ? flush(before) : -1;
     bool waiting = up && (awaits_answer || askers || !next_ns);
@@ -238,7 +254,13 @@ void link_pump(int64_t timeout_ns, bool awaits_answer, void (*on_go)(unsigned)) 
     if (silent_ns > PATIENCE_NS) go_down("the governor does not answer");
 }
 
-void link_close(void) { go_down(NULL); }
+void link_close(void) {
+    pthread_mutex_lock(&lock);
+    struct pollfd room = {governor, POLLOUT, 0};
+    while (up && !flush(INT64_MAX) && poll(&room, 1, PATIENCE_NS / 1000000) > 0 && room.revents == POLLOUT) continue;
+    pthread_mutex_unlock(&lock);
+    go_down(NULL);
+}
 
 /* The child must not keep the parent's job alive, nor count into the parent's memory. */
 void link_after_fork(void) {

@@ -137,7 +137,7 @@ static void adopt(handle program, const char *source, size_t length, const char 
 /* clfreq/taps/shim.py asks for CLFREQ_CONTROL, since the library exports none but OpenCL's names. */
 EXPORT int clGetLayerInfo(unsigned what, size_t size, void *value, size_t *needed) {
     static const unsigned version = 100;
-    static void *const control[] = {session_configure, session_pause, session_ask, session_end, attach, adopt};
+    static void *const control[] = {session_configure, session_pause, session_ask, session_end, attach, adopt, mute};
     const void *answer = what == CL_LAYER_API_VERSION ? (const void *)&version
                          : what == CL_LAYER_NAME      ? (const void *)"clfreq"
                          : what == CLFREQ_CONTROL     ? (const void *)control

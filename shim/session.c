@@ -2,6 +2,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "shim.h"
@@ -19,7 +20,7 @@ static _Atomic(const settings *) current;
 static known_settings *known; /* never freed: another thread may be using any of them */
 static char job[96], *command;
 static bool connected, from_python;
-static _Atomic bool refused;
+static _Atomic bool refused, is_exiting;
 
 const settings *session_settings(void) { return current; }
 
@@ -74,7 +75,8 @@ static void announce_settings(void) {
 static void disconnect(void) {
     if (!connected) return;
     watcher_open_gates();
-    link_ask("leave");
+    /* A driver that is still at work when it is torn down can crash, and a pause would change the odds. */
+    if (!is_exiting || !watches_open) link_ask("leave");
     link_close();
     watcher_stop();
     connected = false;
@@ -87,8 +89,16 @@ void session_end(bool for_good) {
     pthread_mutex_unlock(&lock);
 }
 
-static void at_exit(void) {
+/* exit() runs its thread's destructors before any exit handler, so the driver is still whole during this wait. */
+extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *library) __attribute__((weak));
+static void before_exit_handlers(void *unused) {
+    (void)unused;
+    is_exiting = true;
     session_end(true);
+}
+
+static void at_exit(void) {
+    before_exit_handlers(NULL);
     if (refused && !from_python) {
         fflush(NULL);
         _exit(1);
@@ -110,6 +120,8 @@ static void connect_once(void) {
     if (!registered) {
         registered = true;
         atexit(at_exit);
+        if (__cxa_thread_atexit_impl && syscall(SYS_gettid) == getpid())
+            __cxa_thread_atexit_impl(before_exit_handlers, NULL, &lock);
         pthread_atfork(NULL, NULL, after_fork);
     }
     if (connected) return;
@@ -155,8 +167,11 @@ bool session_configure(const char *new_job, const char *start, const char *polic
     command = strdup(start);
     from_python = true;
     state = use_settings(policy, slowdown, mode) ? WANTED : OFF;
+    bool may_hold_clocks = connected;
     pthread_mutex_unlock(&lock);
-    if (!session_is_on(true) || !current->strict) return true;
+    if (!session_is_on(true)) return true;
+    if (may_hold_clocks && is_word(mode, "observe")) link_ask("sync");
+    if (!current->strict) return true;
     link_ask("analysed");
     return !link_has_failed();
 }

@@ -34,6 +34,7 @@ void text_print(text *, const char *format, ...) __attribute__((format(printf, 2
 void text_quote(text *, const char *string); /* as JSON, a byte to a character */
 uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t length);
 void say(const char *line);
+void mute(void);
 
 /* records.c: what is known of an OpenCL object, by handle. A record is reused but never freed, so finding one needs
  * no lock. Each kind of record begins with this. */
@@ -67,7 +68,7 @@ bool link_has_failed(void);                     /* under CLFREQ_STRICT=1 */
 void link_set_strict(bool);
 void link_wake(void);
 void link_pump(int64_t timeout_ns, bool awaits_answer, void (*on_go)(unsigned ticket)); /* the watcher's wait */
-void link_close(void);
+void link_close(void); /* after sending what is unsent */
 void link_after_fork(void);
 
 /* programs.c */

@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -47,8 +48,18 @@ uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t length) {
     return mix(hash, word);
 }
 
+/* A process that began without standard error may have a file of its own as descriptor 2. */
+static _Atomic bool is_mute;
+void mute(void) { is_mute = true; }
+__attribute__((constructor)) static void mute_without_standard_error(void) {
+    int saved_errno = errno;
+    if (fcntl(STDERR_FILENO, F_GETFD) < 0) mute();
+    errno = saved_errno;
+}
+
 void say(const char *line) {
     char whole[2048];
+    if (is_mute) return;
     int length = snprintf(whole, sizeof whole, "clfreq: %.2000s\n", line);
     while (write(STDERR_FILENO, whole, length) < 0 && errno == EINTR) continue;
 }

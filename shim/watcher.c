@@ -195,7 +195,8 @@ static void *run(void *unused) {
 }
 
 bool watcher_start(void) {
-    sigset_t all, before; /* the application's signals are for the application's threads */
+    if (started) return false; /* the last one never ended */
+    sigset_t all, before;      /* the application's signals are for the application's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     stopping = false;
@@ -205,19 +206,21 @@ bool watcher_start(void) {
     return started;
 }
 
+/* An application can exit from an event's callback: on this thread, or holding a lock that this thread waits for. */
+static bool is_another_thread(void) { return started && !pthread_equal(thread, pthread_self()); }
+
 /* Returns after a whole sweep, so every launch that was over before the call has been reported. */
 void watcher_open_gates(void) {
     opening = true;
     link_wake();
-    for (int i = 0; started && opening && i < 10000; i++) nanosleep(&(struct timespec){0, 100000}, NULL);
+    for (int i = 0; is_another_thread() && opening && i < 10000; i++) nanosleep(&(struct timespec){0, 100000}, NULL);
 }
 
 void watcher_stop(void) {
-    if (!started) return;
     stopping = true;
     link_wake();
-    pthread_join(thread, NULL);
-    started = false;
+    if (is_another_thread() && !pthread_timedjoin_np(thread, NULL, &(struct timespec){time(NULL) + 2, 0}))
+        started = false;
 }
 
 void watcher_after_fork(void) {

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import by_name, program, run, simulate
+from support import by_name, eventually, helpers, program, run, simulate
 
 import clfreq
 
@@ -244,3 +244,39 @@ def test_a_wrong_argument_is_a_value_error():
 def test_a_report_before_any_install_is_empty():
     code = "import clfreq, sys; print(clfreq.report().to_dict()['kernels'], 'numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[] False\n"
+
+
+def test_blocks_may_end_out_of_order_and_observing_gives_the_clocks_back(tmp_path, gpu):
+    body = """
+        first, second = clfreq.managed(), clfreq.managed()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        while clock[0] != 900:
+            launch("spin").wait()
+        with clfreq.managed(mode="observe"):
+            print(int(clock[0]))
+        second.__exit__(None, None, None)
+        launch("stream").wait()
+    """
+    lines, report = govern(tmp_path, body, "import clfreq, json", CLFREQ_CLOCKS="900")
+    assert (lines, list(by_name(report))) == ([STOCK], ["spin"])
+
+
+def test_forked_workers_share_a_report_in_the_folder_that_the_job_began_in(tmp_path, gpu):
+    before = """
+        import multiprocessing, os
+        both = multiprocessing.Barrier(2)
+        os.chdir("/")
+        children = [pid for _ in range(2) if (pid := os.fork()) or exec(open(__file__).read().rpartition("# work")[2], globals())]
+        for pid in children:
+            os.waitpid(pid, 0)
+        os._exit(0)
+        # work
+    """
+    run(
+        program(tmp_path, "launch('spin').wait(); both.wait(); os._exit(0)", before),
+        cwd=tmp_path,
+        CLFREQ_POLICY="energy",
+        CLFREQ_REPORT="r.json",
+    )
+    eventually(lambda: not helpers("governor"))
+    assert json.loads((tmp_path / "r.json").read_text())["kernels"][0]["launches"] == 2

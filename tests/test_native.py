@@ -162,3 +162,14 @@ def test_eight_threads_under_a_sanitizer(tmp_path, gpu, sanitizer):
 def test_the_example(tmp_path, gpu):
     done, report = wrapped(tmp_path, [build(tmp_path / "saxpy", "-lOpenCL", source="examples/saxpy.c"), "5"])
     assert (done.stdout, launches(report)) == ("saxpy: the result is right\n", {"saxpy": 5})
+
+
+@pytest.mark.parametrize("switch", ["auto", "launch"])
+def test_an_exit_from_inside_the_driver_does_not_hang(tmp_path, gpu, app, switch):
+    run([*CLFREQ, "run", "--", app, "leave-early", "callback"], 7, CLFREQ_SWITCH=switch)
+
+
+def test_an_exit_with_a_kernel_pending_is_still_reported(tmp_path, gpu, app):
+    """PoCL can crash by itself as it is torn down in mid-work, so the status proves nothing here."""
+    _, report = wrapped(tmp_path, [app, "leave-early"], status=None)
+    assert launches(report) == {"wave": 1}

@@ -132,3 +132,41 @@ def test_the_wrapper_does_not_wait_for_a_background_process(tmp_path, gpu):
     with start([*RUN, "sh", "-c", script]) as process:
         eventually(lambda: process.poll() is not None)
         assert process.communicate("\n") == ("", "")
+
+
+def test_the_command_keeps_a_c_locale(monkeypatch):
+    for name in ("LC_ALL", "LC_CTYPE"):
+        monkeypatch.delenv(name, raising=False)
+    assert run([*RUN, "sh", "-c", "echo [$LC_CTYPE]"], LANG="C").stdout == "[]\n"
+    assert run([*RUN, "sh", "-c", "echo [$LC_CTYPE]"], LC_CTYPE="C").stdout == "[C]\n"
+
+
+def test_a_script_without_an_interpreter_line_runs(tmp_path):
+    (tmp_path / "script").write_text('echo "$1"')
+    (tmp_path / "script").chmod(0o755)
+    assert run([*RUN, tmp_path / "script", "a b"]).stdout == "a b\n"
+
+
+@pytest.mark.parametrize(("prefix", "before"), [(RUN, ""), ([], "import clfreq; clfreq.install()")])
+def test_with_closed_streams_no_message_lands_in_the_applications_files(tmp_path, prefix, before):
+    opens = f"files = [open({str(tmp_path / 'data')!r}, 'a') for _ in range(3)]\n"
+    command = [*prefix, *program(tmp_path, "launch('spin').wait()", opens + before)]
+    run(["sh", "-c", '"$@" >&- 2>&-', "sh", *command], CLFREQ_NVML="/no/such.so")
+    assert (tmp_path / "data").read_text() == ""
+
+
+def test_a_nested_wrapper_joins_the_job(tmp_path, gpu):
+    inner = [*CLFREQ, "run", "--policy", "edp", "--", *program(tmp_path, "launch('spin').wait()")]
+    done, report = wrapped(tmp_path, inner)
+    assert (done.stderr, report["policy"], list(by_name(report))) == ("", "edp", ["spin"])
+
+
+@pytest.mark.parametrize(
+    ("before", "clock"),
+    [("clfreq.install(mode='off')", 1410), ("clfreq.uninstall()", 1410), ("with clfreq.managed(): pass", 900)],
+)
+def test_code_before_the_import_of_pyopencl_has_its_say(tmp_path, gpu, before, clock):
+    command = program(tmp_path, "launch('spin'); print(clocks_seen(1)[0])", f"import clfreq\n{before}")
+    for prefix in (RUN, []):
+        done = run([*prefix, *command], CLFREQ_POLICY="energy", CLFREQ_SWITCH="launch", CLFREQ_CLOCKS="900")
+        assert int(done.stdout) == clock

@@ -47,7 +47,8 @@ def _dispatch(argv: list[str]) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     status: int = args.run(args)
-    sys.stdout.flush()
+    if sys.stdout:
+        sys.stdout.flush()
     return status
 
 

@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         if settings.parse(*(env.get(name, "") for name in settings.VARIABLES)).mode == "off":
             wrapper.become(command, {**os.environ, "CLFREQ_MODE": "off"})
+        if wrapper.is_wrapped_already(env):
+            wrapper.become(command, env)
         job = wrapper.Wrapper({**env, **routes.variables()})
     except (InputError, ControlError) as error:
         if settings.is_strict(env.get("CLFREQ_STRICT", "")):
@@ -73,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     for line in last["untold"] if last else ():
         say(line)
     if last and last["report"]["kernels"]:
-        if args.summary or (args.summary is None and os.isatty(2)):
+        if sys.stderr and (args.summary or (args.summary is None and os.isatty(2))):
             from clfreq.reports import Report
 
             print(Report(last["report"]), file=sys.stderr)

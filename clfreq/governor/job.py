@@ -146,6 +146,8 @@ class Job:
                 self._declared(tap, message)
             case "settings":
                 self.settings, tap.is_governed = self._settings(tap, message), True
+                if self.settings.mode != "control":
+                    self.stop_governing(tap)
                 if self.settings.strict and isinstance(self._gpus, str):
                     self.complain(self._gpus)
             case "device":

@@ -82,8 +82,6 @@ class Station:
         """Find out, without setting anything, whether clocks can be controlled. Only a strict job tries them."""
         if self.is_open or self.failure or settings.mode != "control":
             return None
-        if os.environ.get("SLURM_GPU_FREQ"):
-            return self.fail("Slurm's --gpu-freq is setting the clocks")
         if settings.clocks and not self._lists(*settings.clocks):
             low, high = self.gpu.table.pairs[0], self.gpu.table.top
             return self.fail(f"CLFREQ_CLOCKS is not near any clocks of {self.gpu.name}, which has {low} to {high} MHz")

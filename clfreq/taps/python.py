@@ -12,28 +12,30 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from clfreq import settings, spawn
-from clfreq.errors import ControlError, say
-from clfreq.taps import shim, startup
+from clfreq.errors import ControlError, InputError, say
+from clfreq.taps import jobs, shim, startup
 
 if TYPE_CHECKING:
     from clfreq.reports import Report
 
-JOB = "_CLFREQ_JOB"
-# A governor reads these once, so a change to any of them starts another job.
-_OF_THE_JOB = tuple(f"CLFREQ_{name}" for name in ["NVML", "GPU", "REPORT", "CLANG", "CACHE_DIR", "STATE_DIR"])
+Values = dict[str, str]  # of the policy, the slowdown and the mode
 _CACHED_BUILD = "create_built_program_from_source_cached"
 
 _lock = threading.RLock()
-_inherited_job = os.environ.get(JOB)
-_jobs: dict[tuple[str | None, ...], str] = {}
-_job: str | None = _inherited_job  # the latest
-_installed: dict[str, str] | None = None
+_parents_job = os.environ.get(jobs.VARIABLE)
+_job = _parents_job  # the latest
+_is_governed_from_outside = startup.armed_in or (os.environ.get("CLFREQ_POLICY") and "_CLFREQ_GOVERNOR" in os.environ)
+# What install() set, then what each open managed() block did. The last one holds, and None is off.
+_layers: dict[object, Values | None] = {"base": settings.resolve() if _is_governed_from_outside else None}
+_said: set[str] = set()
 
 
-def _fail_open(error: ControlError) -> None:
+def _fail_open(error: Exception) -> None:
     if settings.is_strict(os.environ.get("CLFREQ_STRICT", "")):
-        raise error
-    say(f"{error}; running on at stock clocks")
+        raise ControlError(str(error))
+    if str(error) not in _said:
+        _said.add(str(error))
+        say(f"{error}; running on at stock clocks")
 
 
 def _attach() -> None:
@@ -62,25 +64,32 @@ def _with_source(cached_build: Any) -> Any:
     return build
 
 
-def _apply(values: dict[str, str] | None) -> None:
-    global _installed, _job
-    was_installed, _installed = _installed, values
-    if values is None or values["CLFREQ_MODE"].strip().lower() == "off":
-        return _detach() if was_installed else None
+def _apply() -> None:
+    global _job
+    values = _layers[next(reversed(_layers))]
     try:
+        others = (os.environ.get(name, "") for name in settings.VARIABLES[3:])
+        if not values or values["CLFREQ_MODE"].strip().lower() == "off":
+            return _detach()
+        settings.parse(*values.values(), *others)
         controls = shim.controls()
-    except ControlError as error:
-        _installed = None
+    except (InputError, ControlError) as error:
+        _detach()
         return _fail_open(error)
-    own = _jobs.setdefault(tuple(map(os.environ.get, _OF_THE_JOB)), f"clfreq-{os.getpid()}-{os.urandom(8).hex()}")
-    _job = os.environ[JOB] = _inherited_job or own  # child processes join it
-    script = os.environ.get("_CLFREQ_GOVERNOR") or spawn.governor_script()
+    _job = os.environ[jobs.VARIABLE] = jobs.inherited(os.environ) or jobs.name(startup.FAMILY, os.environ)
+    script = os.environ.get("_CLFREQ_GOVERNOR") or spawn.governor_script(startup.armed_in)
     atexit.unregister(_end)
     atexit.register(_end)  # before the interpreter takes pyopencl's objects apart
     if not controls.configure(*map(os.fsencode, (_job, script, *values.values()))):
-        _apply(None)
+        _detach()
         raise ControlError("; ".join(report().to_dict()["notes"]) or "the governor cannot be reached")
     return startup.with_pyopencl(_attach)
+
+
+def _set(values: Values | None) -> None:
+    with _lock:
+        _layers[next(reversed(_layers))] = values
+        _apply()
 
 
 def _end() -> None:
@@ -89,15 +98,15 @@ def _end() -> None:
 
 def _detach() -> None:
     startup.cancel()
-    if not shim.controls.cache_info().currsize:
+    if not shim.is_loaded():
         return
     shim.controls().pause()
     if extension := sys.modules.get("pyopencl._cl"):
         shim.controls().attach(os.fsencode(extension.__file__ or ""), False)
     if original := getattr(getattr(sys.modules.get("pyopencl.cache"), _CACHED_BUILD, None), "__wrapped__", None):
         setattr(sys.modules["pyopencl.cache"], _CACHED_BUILD, original)
-    if not _inherited_job:
-        os.environ.pop(JOB, None)
+    if not _parents_job:
+        os.environ.pop(jobs.VARIABLE, None)
 
 
 def install(policy: str | None = None, max_slowdown: float | str | None = None, mode: str | None = None) -> None:
@@ -106,15 +115,12 @@ def install(policy: str | None = None, max_slowdown: float | str | None = None, 
     What is not given comes from ``CLFREQ_POLICY``, ``CLFREQ_MAX_SLOWDOWN`` and ``CLFREQ_MODE``. Calling it again
     changes the settings. Raises ValueError for a wrong argument, and RuntimeError only under ``CLFREQ_STRICT=1``.
     """
-    values = settings.resolve(policy, max_slowdown, mode)
-    with _lock:
-        _apply(values)
+    _set(settings.resolve(policy, max_slowdown, mode))
 
 
 def uninstall() -> None:
     """Remove the hooks. The clocks are back when this returns."""
-    with _lock:
-        _apply(None)
+    _set(None)
 
 
 @contextlib.contextmanager
@@ -122,13 +128,16 @@ def managed(
     policy: str | None = None, max_slowdown: float | str | None = None, mode: str | None = None
 ) -> Iterator[None]:
     """``install`` for one block, after which whatever held before holds again."""
-    before = _installed
-    install(policy, max_slowdown, mode)
+    block, values = object(), settings.resolve(policy, max_slowdown, mode)
     try:
+        with _lock:
+            _layers[block] = values
+            _apply()
         yield
     finally:
-        with _lock:
-            _apply(before)
+        with _lock:  # blocks in different threads need not end in order
+            del _layers[block]
+            _apply()
 
 
 def report() -> Report:
@@ -136,12 +145,12 @@ def report() -> Report:
     from clfreq.reports import Report
     from clfreq.taps import hello
 
-    if _job and shim.controls.cache_info().currsize:
+    if shim.is_loaded():
         shim.controls().ask(b"sync")
     with contextlib.suppress(OSError):
         if _job and (reply := hello.ask(hello.connect(_job), hello.REPORT)):
             return Report(reply["report"])
-    values = _installed or settings.resolve()
+    values = _layers[next(reversed(_layers))] or settings.resolve()
     return Report.empty(values["CLFREQ_POLICY"], "off")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
@@ -22,19 +23,30 @@ class Controls(ctypes.Structure):
         ("end", CFUNCTYPE(None, c_bool)),
         ("attach", CFUNCTYPE(c_int, c_char_p, c_bool)),
         ("adopt", CFUNCTYPE(None, c_void_p, c_char_p, c_size_t, c_char_p)),
+        ("mute", CFUNCTYPE(None)),
     )
+
+
+def _loaded() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(NAME, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def is_loaded() -> bool:
+    return _loaded() is not None
 
 
 @cache
 def controls() -> Controls:
     """Those of a copy that is loaded already, as under another installation's wrapper, or else of this one's."""
     try:
-        try:
-            library = ctypes.CDLL(NAME, os.RTLD_NOLOAD)
-        except OSError:
-            library = ctypes.CDLL(PATH)
+        library = _loaded() or ctypes.CDLL(PATH)
     except OSError as error:
         raise ControlError(f"cannot load the shim ({error}): install clfreq again with pip") from None
     found = Controls()
     library.clGetLayerInfo(_CONTROL, c_size_t(ctypes.sizeof(found)), ctypes.byref(found), None)
+    if not sys.__stderr__:
+        found.mute()
     return found

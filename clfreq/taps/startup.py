@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -9,6 +10,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+
+FAMILY = f"{os.getpid()}-{os.urandom(8).hex()}"  # forked children inherit it, and so share a job
+armed_in: str | None = None  # the folder that the process began in, if CLFREQ_POLICY governs it
 
 
 class _Finder:
@@ -48,6 +52,12 @@ def with_pyopencl(action: Callable[[], None]) -> None:
 
 def arm() -> None:
     """For ``CLFREQ_POLICY=… python app.py``. A program that never imports pyopencl is left alone."""
+
+    global armed_in
+    try:
+        armed_in = os.getcwd()
+    except OSError:
+        armed_in = "/"
 
     def install() -> None:
         from clfreq.taps import python

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import select
 import signal
@@ -14,7 +15,7 @@ from typing import Any, NoReturn
 
 from clfreq import spawn
 from clfreq.errors import say
-from clfreq.taps import hello
+from clfreq.taps import hello, jobs
 
 _PR_SET_PDEATHSIG = 1
 _FORWARDED = {
@@ -31,12 +32,26 @@ def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Replace this process, or end it with the status that a shell would give."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as original:  # and replaces a C locale
+        found = [entry[9:] for entry in original.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+        env = {name: value for name, value in env.items() if name != "LC_CTYPE"}
+        env |= {"LC_CTYPE": os.fsdecode(value) for value in found}
     try:
-        os.execvpe(command[0], list(command), env)
+        try:
+            os.execvpe(command[0], list(command), env)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], env)  # a script with no #! line
     except (OSError, ValueError) as error:
         missing = isinstance(error, (FileNotFoundError, ValueError))
         say(f"{command[0]}: {'command not found' if missing else getattr(error, 'strerror', error)}")
         os._exit(127 if missing else 126)
+
+
+def is_wrapped_already(env: Mapping[str, str]) -> bool:
+    """Whether an outer wrapper's job will do for this command too."""
+    return (jobs.inherited(env) or "").startswith("clfreq-run-") and "%" not in env.get("CLFREQ_REPORT", "")
 
 
 class _Witness:
@@ -62,8 +77,8 @@ class _Witness:
 
 class Wrapper:
     def __init__(self, env: Mapping[str, str]) -> None:
-        job = f"clfreq-{os.getpid()}-{os.urandom(8).hex()}"
-        self.env = {**env, "_CLFREQ_JOB": job}
+        job = jobs.name(f"run-{os.getpid()}-{os.urandom(8).hex()}", env)
+        self.env = {**env, jobs.VARIABLE: job}
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{job}")
         self._listener.listen(1024)
@@ -71,7 +86,7 @@ class Wrapper:
 
     def _start_governor(self) -> None:
         """At the job's first OpenCL call, so that a command without any costs nothing."""
-        self.governor = hello.connect(self.env["_CLFREQ_JOB"])
+        self.governor = hello.connect(self.env[jobs.VARIABLE])
         self.governor.sendall(hello.WRAPPER)
         with self._listener:
             self._listener.set_inheritable(True)

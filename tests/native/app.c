@@ -231,6 +231,17 @@ static void look(int count) {
     for (int i = 0; i < count; i++) printf("%d\n", result(i));
 }
 
+static void exit_from_callback(cl_event event, cl_int status, void *data) { exit(event && status && !data ? 7 : 8); }
+
+/* Ends with a kernel that the driver has yet to compile, or from inside the driver. */
+static void leave_early(const char *how) {
+    cl_event gate = CL(CreateUserEvent)(context, NULL), event;
+    CL(EnqueueTask)(queue, kernel_of("wave", 1), 1, &gate, &event);
+    if (!strcmp(how, "callback")) CL(SetEventCallback)(event, CL_SUBMITTED, exit_from_callback, NULL);
+    CL(SetUserEventStatus)(gate, CL_COMPLETE);
+    if (!strcmp(how, "callback")) CL(Finish)(queue);
+}
+
 /* A child that exits in the ordinary way, and then a new image, in the middle of the work. */
 static void fork_and_exec(char *self) {
     launch(queue, kernel_of("count", 1));
@@ -262,6 +273,7 @@ int main(int argc, char **argv) {
     if (!strcmp(scenario, "threads")) threads(atoi(argument));
     if (!strcmp(scenario, "cost")) cost(atoi(argument));
     if (!strcmp(scenario, "look")) look(atoi(argument));
+    if (!strcmp(scenario, "leave-early")) leave_early(argument);
     if (!strcmp(scenario, "exec")) fork_and_exec(argv[0]);
     return 0;
 }
