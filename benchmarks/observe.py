@@ -20,7 +20,7 @@ import pyopencl as cl
 import clfreq
 
 APPLICATIONS = Path(__file__).with_name("applications")
-ROUNDS, ROUND_S, BATCH_S = 5, 0.4, 0.05
+ROUNDS, ROUND_S, BATCH_S = 6, 1.0, 0.05
 
 
 def launcher(context: cl.Context, name: str) -> Callable[[cl.CommandQueue], cl.Event]:
@@ -60,12 +60,14 @@ def main() -> None:
         batch = max(1, round(1e3 * BATCH_S / profiled_ms(launch, profiling, 3)))
         for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
             began_mj.setdefault(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetTotalEnergyConsumption(handle))
-        times, truth_ms = [], []
+        times: tuple[list[float], list[float]] = [], []
+        truth_ms = []
         for turn in range(2 * ROUNDS):
-            with clfreq.managed(mode="observe") if turn % 2 else contextlib.nullcontext():
-                times.append(seconds(launch, plain, batch))
+            is_governed = turn % 4 in (1, 2)  # each goes first as often, since a GPU at its power cap swings
+            with clfreq.managed(mode="observe") if is_governed else contextlib.nullcontext():
+                times[is_governed].append(seconds(launch, plain, batch))
             truth_ms.append(profiled_ms(launch, profiling, batch))
-        ratio = statistics.median(times[1::2]) / statistics.median(times[::2])
+        ratio = statistics.mean(times[True]) / statistics.mean(times[False])
         report = clfreq.report().to_dict()
         found_ms = next(kernel for kernel in report["kernels"] if kernel["name"] == name)["measured"]["time_ms"]
         true_ms = statistics.mean(truth_ms)

@@ -21,7 +21,7 @@ FIRST_LAUNCH_S = 0.25  # after this, a kernel that was never measured gets the p
 PART_TRIAL_S, PART_TRIAL_SHARE = 0.4, 0.3  # a trial takes no more of a long launch than the greater of these
 IDLE_S, IDLE_AT_HIGH_CLOCK_S, HIGH_CLOCK = 0.5, 0.25, 0.75
 PLAN_EVERY_S, SETTLED_PLAN_EVERY_S = 0.05, 0.25
-TICK_S, SETTLING_TICK_S = 0.025, 0.002
+TICK_S, SETTLING_TICK_S, STEADY_TICK_S = 0.025, 0.002, 0.125
 
 
 class Auto(Tracker):
@@ -49,7 +49,19 @@ class Auto(Tracker):
             return now_s + min(max(SETTLING_TICK_S, timeline.switch_s / 16), TICK_S)
         if not self.subject:
             return now_s + TICK_S
-        return min(self._serve(self.subject, now_s), now_s + TICK_S)
+        ahead_s = self._serve(self.subject, now_s)
+        is_steady = self.subject.is_phase and self.subject is self._served and self._is_settled(self.subject)
+        return min(ahead_s, now_s + (STEADY_TICK_S if is_steady else TICK_S))
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the launches that have ended call for a decision before the next one is due."""
+        return not self.wish or self._latest is not self.subject
+
+    def _is_settled(self, subject: Subject) -> bool:
+        """Whether the setting that is, or is about to be, in force has nothing more to show."""
+        is_obeyed = self.settings.mode == "control"
+        return self._is_blind or subject.has_measured(self.wish if self.wish and is_obeyed else STOCK)
 
     def _serve(self, subject: Subject, now_s: float) -> float:
         """Returns the time at which to look ahead, if that is known."""
@@ -148,7 +160,7 @@ class Auto(Tracker):
             self.wish = lead.target
         else:
             self.wish = self._planner.plan(turn, self.settings, self.wish or STOCK, self.timeline.switch_s)
-        is_settled = self._is_blind or lead.has_measured(self.wish)
+        is_settled = self._is_settled(lead)
         self._replan_s = now_s + (SETTLED_PLAN_EVERY_S if is_settled else PLAN_EVERY_S)
         if not is_settled:
             self.counter.hurry(now_s)

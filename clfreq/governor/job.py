@@ -230,7 +230,7 @@ class Job:
             station.auto.ended(slot.launch(station), times_s, before)
         else:
             station.auto.abandon()
-        if not station.auto.wish:
+        if station.auto.has_news:
             station.due_s = 0
 
     def stop_governing(self, tap: Tap) -> None:
