@@ -71,6 +71,10 @@ def save(panels: Sequence[Panel], path: Path) -> None:
     figure.legend(legend.values(), legend.keys(), loc="upper center", ncols=3, frameon=False, fontsize=9)
     figure.supxlabel("speedup over stock", y=0.1 / height)
     figure.supylabel("energy relative to stock", x=0.1 / width)
+    write_figure(figure, path)
+
+
+def write_figure(figure: Any, path: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix.lower()[1:])
     try:

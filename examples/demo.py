@@ -50,9 +50,8 @@ def main(scratch: Path) -> int:
     rows = [[f"{1e3 * (call.time_s - calls[0].time_s):.0f}", call.name, call.second or ""] for call in calls]
     print(table([">ms", "call", ">MHz"], rows))
     is_restored = bool(calls) and gpu.settings() == found
-    print(
-        f"\nClocks {'restored' if is_restored else 'NOT restored'}: found at {found_mhz} MHz, left at {gpu.core_mhz} MHz."
-    )
+    outcome = "restored" if is_restored else "NOT restored"
+    print(f"\nClocks {outcome}: found at {found_mhz} MHz, left at {gpu.core_mhz} MHz.")
     return 0 if is_restored else 1
 
 

@@ -133,7 +133,8 @@ def test_every_way_to_build_and_launch_is_seen(tmp_path, gpu):
         print(int(cla.max(a + 1).get()))
 
         header = cl.Program(ctx, "#define OP sin")
-        helper = cl.Program(ctx, '#include "op.h"\\nfloat f(float x) { return OP(x); }').compile(headers=[("op.h", header)])
+        helper = cl.Program(ctx, '#include "op.h"\\nfloat f(float x) { return OP(x); }')
+        helper.compile(headers=[("op.h", header)])
         main = cl.Program(ctx, "float f(float); kernel void linked(global float *a) { a[0] = f(a[1]); }").compile()
         kernel = cl.link_program(ctx, [helper, main]).linked
         kernel.set_args(data)
@@ -220,7 +221,7 @@ def test_the_applications_process_stays_as_it_was(tmp_path, gpu):
     body = """
         import signal, threading
         launch("spin").wait()
-        print(json.dumps([name for name in ("llvmlite", "pynvml", "cffi", "rich", "clfreq.model") if name in sys.modules]))
+        print(json.dumps(list({"llvmlite", "pynvml", "cffi", "rich", "clfreq.model"} & set(sys.modules))))
         print(threading.active_count())
         print(int(signal.getsignal(signal.SIGTERM) == signal.SIG_DFL))
         try:
@@ -266,11 +267,8 @@ def test_forked_workers_share_a_report_in_the_folder_that_the_job_began_in(tmp_p
         import multiprocessing, os
         both = multiprocessing.Barrier(2)
         os.chdir("/")
-        children = [pid for _ in range(2) if (pid := os.fork()) or exec(open(__file__).read().rpartition("# work")[2], globals())]
-        for pid in children:
-            os.waitpid(pid, 0)
-        os._exit(0)
-        # work
+        if os.fork() and os.fork():
+            os.wait(), os.wait(), os._exit(0)
     """
     run(
         program(tmp_path, "launch('spin').wait(); both.wait(); os._exit(0)", before),

@@ -23,8 +23,9 @@ int main(void) {
     cl_command_queue queue = clCreateCommandQueue(context, device, 0, 0);
     #define ON(v) clCreateBuffer(context, CL_MEM_COPY_HOST_PTR, sizeof v, v, 0)
     cl_mem on_a = ON(a), on_x = ON(x), on_y = ON(y);
-    int status = CLBlastSgemv(CLBlastLayoutRowMajor, CLBlastTransposeNo, N, N, 2, on_a, 0, N, on_x, 0, 1, 0, on_y, 0, 1, &queue, 0)
-               | CLBlastSaxpy(N, 3, on_x, 0, 1, on_y, 0, 1, &queue, 0);
+    int status = CLBlastSgemv(CLBlastLayoutRowMajor, CLBlastTransposeNo, N, N, 2, on_a, 0, N, on_x, 0, 1, 0,
+                              on_y, 0, 1, &queue, 0);
+    status |= CLBlastSaxpy(N, 3, on_x, 0, 1, on_y, 0, 1, &queue, 0);
     clEnqueueReadBuffer(queue, on_y, CL_TRUE, 0, sizeof y, y, 0, 0, 0);
     for (int i = 0; i < N; i++) printf("%a\\n", y[i]);
     return status;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from clfreq.activity.evaluation import Run
-from clfreq.errors import InputError, printable
+from clfreq.errors import printable
 from clfreq.extras import need
-from clfreq.files import write_atomically
+from clfreq.plots import write_figure
 
 MAX_POINTS = 2000
 CURVES = (
@@ -56,9 +55,4 @@ def save(runs: Sequence[Run], path: Path) -> None:
         *panels, last = part.subplots(1, 4, width_ratios=(1, 1, 1, 3))
         _curves(panels, run)
         _prediction(last, run)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix.lower()[1:])
-    try:
-        write_atomically(path, picture.getvalue())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    write_figure(figure, path)

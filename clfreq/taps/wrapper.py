@@ -35,7 +35,7 @@ def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as original:  # and replaces a C locale
         found = [entry[9:] for entry in original.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
         env = {name: value for name, value in env.items() if name != "LC_CTYPE"}
-        env |= {"LC_CTYPE": os.fsdecode(value) for value in found}
+        env |= {"LC_CTYPE": os.fsdecode(found[0])} if found else {}
     try:
         try:
             os.execvpe(command[0], list(command), env)
