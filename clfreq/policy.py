@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from clfreq.errors import InputError
 
@@ -11,8 +11,7 @@ ALIASES = {"performance": "fastest", "energy": "greenest"}
 BALANCED_SLOWDOWN = 0.05
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):  # not a dataclass: importing those would slow the start of every wrapped command
     name: str = "balanced"
     max_slowdown: float | None = None
 

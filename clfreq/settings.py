@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from clfreq.errors import InputError
 from clfreq.policy import Policy, parse_name, parse_slowdown
@@ -15,9 +15,8 @@ SWITCHES = ("auto", "launch")
 VARIABLES = tuple(f"CLFREQ_{name}" for name in "POLICY MAX_SLOWDOWN MODE SWITCH CLOCKS HOST_WATTS STRICT".split())
 
 
-@dataclass(frozen=True)
-class Settings:
-    policy: Policy = Policy()  # noqa: RUF009
+class Settings(NamedTuple):
+    policy: Policy = Policy()
     mode: str = "control"
     switch: str = "auto"
     clocks: tuple[int, int | None] | None = None  # core, and memory if it was given

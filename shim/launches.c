@@ -6,7 +6,7 @@
 
 enum { MAX_ARGUMENTS = 32, ARGUMENT_BYTES = 16, MAX_VARIANTS = 512, BUFFERS = 4096 };
 enum { LEAST_COST_NS = 20000, WATCH_EVERY_NS = 4000000, WATCH_AFTER_PAUSE_NS = 20000000 };
-enum { UNTIMED_WATCHES = 1024, MAX_WATCHES = 16384 }; /* open at one time */
+enum { UNTIMED_WATCHES = 4096, MAX_WATCHES = 16384 }; /* open at one time */
 
 typedef struct {
     unsigned char size, bytes[ARGUMENT_BYTES];
@@ -243,7 +243,7 @@ static bool is_due(queue_record *q, unsigned slot) {
     int64_t cost_ns = atomic_load_explicit(&slot_cost_ns[slot], memory_order_relaxed);
     unsigned open = atomic_load_explicit(&watches_open, memory_order_relaxed), place = 0;
     while (place < q->bag_size && q->bag[place].slot != slot) place++;
-    if (!cost_ns) cost_ns = open < UNTIMED_WATCHES ? TIMED_NS : WATCH_EVERY_NS / 64;
+    if (!cost_ns) cost_ns = open < UNTIMED_WATCHES ? TIMED_NS : WATCH_EVERY_NS / 8;
     q->unwatched_ns += cost_ns < LEAST_COST_NS ? LEAST_COST_NS : cost_ns;
     if (open < MAX_WATCHES && (cost_ns >= TIMED_NS || q->unwatched_ns >= WATCH_EVERY_NS || place == MAX_BAG ||
                                clock_ns(CLOCK_MONOTONIC_COARSE) - q->watched_at_ns >= WATCH_AFTER_PAUSE_NS))
