@@ -12,7 +12,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4
 
 test-cluster: .venv/.dev
-	@tools/system-packages slurm-wlm munge openmpi-bin python3-venv
+	@tools/system-packages slurm-wlm munge openmpi-bin python3
 	$(BIN)/pytest -m cluster tests/cluster
 
 lint: .venv/.dev

@@ -174,7 +174,7 @@ def test_a_single_launch_gets_the_predicted_clocks():
 def test_observing_measures_stock():
     run = Run(loop(3, (MEMORY, 0.1)), GREENEST, 0.005)
     auto = run.governors[0].auto
-    auto.settings = replace(auto.settings, mode="observe")
+    auto.settings = auto.settings._replace(mode="observe")
     (subject,) = Played(run).subjects
     assert set(subject.spent) == {STOCK} and auto.ledger.lost_s == 0
     assert subject.cells[STOCK].power_w == pytest.approx(MEMORY.energy_j[-1], rel=0.02)

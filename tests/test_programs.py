@@ -58,6 +58,7 @@ def test_clpeak(tmp_path, gpu, part):
     compare(tmp_path, ["clpeak", part], mask=r"\d+\.\d+")
 
 
+@SLOW
 def test_hashcat_from_source_and_then_from_its_saved_binaries(tmp_path, gpu, monkeypatch):
     for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
