@@ -9,9 +9,8 @@ from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
 from clfreq.errors import ControlError
+from clfreq.taps.routes import SHIM
 
-NAME = "libclfreq-shim.so"
-PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), NAME)
 _CONTROL = 0x7C1F
 
 
@@ -29,7 +28,7 @@ class Controls(ctypes.Structure):
 
 def _loaded() -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(NAME, os.RTLD_NOLOAD)
+        return ctypes.CDLL(os.path.basename(SHIM), os.RTLD_NOLOAD)
     except OSError:
         return None
 
@@ -42,7 +41,7 @@ def is_loaded() -> bool:
 def controls() -> Controls:
     """Those of a copy that is loaded already, as under another installation's wrapper, or else of this one's."""
     try:
-        library = _loaded() or ctypes.CDLL(PATH)
+        library = _loaded() or ctypes.CDLL(SHIM)
     except OSError as error:
         raise ControlError(f"cannot load the shim ({error}): install clfreq again with pip") from None
     found = Controls()
