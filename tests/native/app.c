@@ -166,8 +166,8 @@ static void out_of_order(void) {
     cl_event later = CL(CreateUserEvent)(context, NULL), done = CL(CreateUserEvent)(context, NULL), second;
     CL(SetUserEventStatus)(done, CL_COMPLETE);
     CL(EnqueueNDRangeKernel)(loose, kernel_of("count", 1), 1, NULL, &one, NULL, 1, &later, NULL);
-    CL(EnqueueNDRangeKernel)(loose, kernel_of("count", 10), 1, NULL, &one, NULL, 1, &done, &second);
-    CL(WaitForEvents)(1, &second);
+    if (!CL(EnqueueNDRangeKernel)(loose, kernel_of("count", 10), 1, NULL, &one, NULL, 1, &done, &second))
+        CL(WaitForEvents)(1, &second); /* a refused launch gives no event */
     printf("%d ", result(0));
     CL(SetUserEventStatus)(later, CL_COMPLETE);
     CL(Finish)(loose);
