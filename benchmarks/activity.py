@@ -19,11 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from clfreq import terminal
 from clfreq.activity import CountDCRBM
 from clfreq.activity.task import WINDOW, make_tasks, read_counts, read_events
 from clfreq.activity.trace import read_trace
-from clfreq.extras import need
+from clfreq.system import terminal
+from clfreq.system.extras import need
 
 ROWS = 40_000
 IN_MEAN = ("backprop", "bfs", "hotspot", "srad")

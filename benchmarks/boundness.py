@@ -20,15 +20,15 @@ from typing import Any
 
 import pynvml
 
-from clfreq import terminal
 from clfreq.analysis.launch import describe_live
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError, say
-from clfreq.files import MB, check_format, read_json, write_atomically
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError, say
 from clfreq.gpu import local_table
 from clfreq.gpu.nvml import ARCHITECTURES
 from clfreq.model.evidence import Work
 from clfreq.model.roofline import memory_bound
+from clfreq.system import terminal
+from clfreq.system.files import MB, check_format, read_json, write_atomically
 from clfreq.training.cases import MICRO_SIZES, Case, analysed, application_cases, micro_cases
 
 FORMAT = 1

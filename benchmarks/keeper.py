@@ -25,13 +25,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clfreq.errors import ControlError
-from clfreq.folders import state_dir
+from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu, open_gpus
 from clfreq.gpu.simulated import Simulation
 from clfreq.keeper import protocol
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.home import SOCKET, Home
+from clfreq.system.folders import state_dir
 
 GPUS = "a100-sxm4-80gb,h200,a10g,rtx-3090,t4,v100-sxm2,gtx-titan-x,quadro-p2000"
 CLIENTS, GROUP, NOBODY = 64, 4242, 65534

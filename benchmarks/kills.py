@@ -13,8 +13,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from clfreq.folders import state_dir
 from clfreq.gpu.simulated import Simulation
+from clfreq.system.folders import state_dir
 
 ROOT = Path(__file__).parent.parent
 GPUS = ("a100-sxm4-80gb", "gtx-titan-x", "rtx-3090")  # locked clocks, application clocks, and a memory lock

@@ -13,12 +13,12 @@ from collections.abc import Callable
 
 import pynvml
 
-from clfreq.errors import ControlError
-from clfreq.folders import simulated_gpus, state_dir
+from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
 from clfreq.gpu.calls import FastCalls, PlainCalls
 from clfreq.gpu.nvml import NvmlGpu
 from clfreq.gpu.simulated import Simulation
+from clfreq.system.folders import simulated_gpus, state_dir
 
 SECONDS = 1.0
 

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from clfreq import catalog, terminal
-from clfreq.features import shares
+from clfreq.core.features import shares
+from clfreq.core.policy import Policy
+from clfreq.gpu import catalog
 from clfreq.model import library, pareto
 from clfreq.model.evidence import Evidence, Observation, Work
-from clfreq.policy import Policy
+from clfreq.system import terminal
 
 
 def median_ms(call: Callable[[], object], repeats: int = 300) -> str:

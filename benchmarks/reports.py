@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from clfreq import terminal
 from clfreq.governor.recorder import MAX_POINTS
 from clfreq.governor.summary import KERNELS_WITH_CURVES
+from clfreq.system import terminal
 
 SAMPLE = Path(__file__).parent.parent / "tests/samples/report-1.json"
 PARSE = "import json, sys\nfor name in sys.argv[1:]: json.load(open(name))"

@@ -13,14 +13,14 @@ __all__ = ["install", "managed", "predict", "report", "uninstall"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from clfreq.api import install, managed, report, uninstall
     from clfreq.prediction import predict
-    from clfreq.taps.python import install, managed, report, uninstall
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'clfreq' has no attribute {name!r}")
-        module = "clfreq.prediction" if name == "predict" else "clfreq.taps.python"
+        module = "clfreq.prediction" if name == "predict" else "clfreq.api"
         __import__(module)
         return getattr(_sys.modules[module], name)
 

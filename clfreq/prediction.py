@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from clfreq import catalog
 from clfreq.analysis import Kernel, analyse_file, analyse_source, launch
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError
+from clfreq.core.policy import POLICIES, Policy
+from clfreq.gpu import catalog
 from clfreq.model import library, pareto
 from clfreq.model.curve import INTERVAL_90, Floats
 from clfreq.model.evidence import Evidence, Work
-from clfreq.policy import POLICIES, Policy
 
 Interval = tuple[float, float]
 

@@ -7,11 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from clfreq.features import FEATURES
-from clfreq.folders import state_dir
+from clfreq.core.features import FEATURES
 from clfreq.gpu.simulated import Simulation
 from clfreq.reports import Report
-from clfreq.terminal import table
+from clfreq.system.folders import state_dir
+from clfreq.system.terminal import table
 
 GPU = "a100-sxm4-80gb"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clfreq.features import FEATURES
+from clfreq.core.features import FEATURES
 
 CLOCKS = {"1000": list(range(600, 1501, 100)), "3000": list(range(600, 1501, 100))}
 

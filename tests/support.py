@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from clfreq.folders import state_dir
 from clfreq.gpu.simulated import Simulation
+from clfreq.system.folders import state_dir
 
 ROOT = Path(__file__).parent.parent
 CLFREQ = [sys.executable, "-m", "clfreq"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from clfreq.activity import CRBM, DCRBM, CountDCRBM
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 
 def stream(rows, seed=0):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clfreq.analysis import Analyser, Unit, analyse_file, analyse_source, clang
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 
 @pytest.fixture(scope="module")

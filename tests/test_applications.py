@@ -13,7 +13,7 @@ import numpy as np
 import pynvml
 import pytest
 
-from clfreq import catalog
+from clfreq.gpu import catalog
 from clfreq.training.calibration_bench import devices
 from clfreq.training.cases import application_cases, micro_cases
 

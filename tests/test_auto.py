@@ -8,9 +8,9 @@ from random import Random
 
 import pytest
 
+from clfreq.core.policy import Policy
 from clfreq.governor.card import STOCK
 from clfreq.model.evidence import Evidence
-from clfreq.policy import Policy
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 

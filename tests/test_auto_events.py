@@ -6,9 +6,11 @@ from random import Random
 
 import pytest
 
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError
-from clfreq.features import FEATURES, shares
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES, shares
+from clfreq.core.policy import POLICIES, Policy
+from clfreq.core.settings import Settings
 from clfreq.governor import phases, profiles, tracker
 from clfreq.governor.auto import Auto
 from clfreq.governor.card import STOCK, Card
@@ -16,8 +18,6 @@ from clfreq.governor.kinds import Kind, Launch
 from clfreq.governor.lookahead import LOOKAHEADS
 from clfreq.model import default, paper
 from clfreq.model.evidence import Evidence, Work
-from clfreq.policy import POLICIES, Policy
-from clfreq.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("error")
 TABLES = (

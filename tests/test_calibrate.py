@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from clfreq.cli import main
-from clfreq.folders import state_dir
 from clfreq.gpu.simulated import Simulation
-from clfreq.sweeps import read_sweep
+from clfreq.system.folders import state_dir
 from clfreq.training import calibration
 from clfreq.training.calibration_folder import Folder
 from clfreq.training.cases import file_cases, micro_cases
+from clfreq.training.sweeps import read_sweep
 
 pytestmark = pytest.mark.skipif(bool(os.environ.get("CLFREQ_MODE")), reason="CLFREQ_MODE may forbid setting clocks")
 

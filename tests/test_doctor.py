@@ -9,7 +9,7 @@ import pytest
 from cluster.machine import Service, as_user, needs_root, public, scratch
 from support import CLFREQ, run, simulate
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
 from clfreq.gpu import open_gpus
 from clfreq.keeper.client import KeeperClient
 

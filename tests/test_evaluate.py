@@ -9,8 +9,8 @@ from made_up import write_sweep
 
 from clfreq.cli import main
 from clfreq.model.curve import Curve
-from clfreq.sweeps import read_sweep, read_sweeps
 from clfreq.training import evaluation, scoring, validation
+from clfreq.training.sweeps import read_sweep, read_sweeps
 
 SWEEPS = Path(__file__).parents[2] / "shared" / "sweeps"
 

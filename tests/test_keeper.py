@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 from support import CLFREQ, ROOT, eventually, helpers, run, simulate, start
 
-from clfreq import ranks
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
-from clfreq.folders import state_dir
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
 from clfreq.keeper.client import KeeperClient, KeeperGone
+from clfreq.system import ranks
+from clfreq.system.folders import state_dir
 
 A100, A10G, TITAN = "a100-sxm4-80gb", "a10g", "gtx-titan-x"
 HOLDER = """

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from clfreq.analysis import Analyser, Unit
 from clfreq.analysis.launch import describe, describe_live
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.model.evidence import Work
 
 # Each has one sine in its innermost body. The mean number of sines, with n = 1000 and 4096 work-items:

@@ -2,7 +2,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from clfreq.features import FEATURES
+from clfreq.core.features import FEATURES
 from clfreq.training.calibration_bench import Bench, devices
 from clfreq.training.cases import analysed, micro_cases
 from clfreq.training.microbenchmarks import LANES, microbenchmarks, program

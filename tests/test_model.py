@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import time_and_power
 
-from clfreq import catalog
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.features import shares
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.features import shares
+from clfreq.core.policy import POLICIES, Policy
+from clfreq.gpu import catalog
 from clfreq.model import library, roofline
 from clfreq.model.evidence import Evidence, Observation, Work
 from clfreq.model.pareto import choose
-from clfreq.policy import POLICIES, Policy
 
 SWEPT = ["a100-sxm4", "a100-sxm4-80gb", "gtx-titan-x", "quadro-rtx-8000", "v100-pcie", "v100-sxm2"]
 UNKNOWN = ClockTable.of("Made-up 9000", "", {1000: range(600, 1501, 20), 3000: range(600, 1501, 20)})

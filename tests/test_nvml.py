@@ -10,10 +10,9 @@ import time
 import pytest
 from support import ROOT, eventually, run, simulate
 
-from clfreq import catalog
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
-from clfreq.gpu import Device, GpuError, identify, match, open_gpus
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
+from clfreq.gpu import Device, GpuError, catalog, identify, match, open_gpus
 from clfreq.gpu.calls import FastCalls, PlainCalls
 from clfreq.gpu.simulated import LIBRARY
 from clfreq.keeper.control import Control

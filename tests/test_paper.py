@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from made_up import write_sweep
 
-from clfreq import catalog
-from clfreq.features import shares
+from clfreq.core.features import shares
+from clfreq.gpu import catalog
 from clfreq.model import library
 from clfreq.model.curve import grid
 from clfreq.model.evidence import Evidence
 from clfreq.model.paper import scale_clocks
 from clfreq.model.pareto import front, pareto_set
-from clfreq.sweeps import read_sweep
 from clfreq.training import paper, studies
+from clfreq.training.sweeps import read_sweep
 
 KERNEL = Evidence(shares({"gl_access": 1, "float_add": 4, "sf": 1}))
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clfreq.clocks import Clocks, ClockTable
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.policy import POLICIES, Policy
 from clfreq.model.curve import Curve
 from clfreq.model.pareto import choose, pareto_set
-from clfreq.policy import POLICIES, Policy
 from clfreq.training.scoring import hypervolume
 
 values = st.integers(40, 75).map(lambda n: n / 64)  # few and exact, so that ties are common

@@ -3,11 +3,11 @@ import json
 import pytest
 from made_up import write_sweep
 
-from clfreq import catalog
 from clfreq.cli import main
-from clfreq.errors import InputError
-from clfreq.features import FEATURES
-from clfreq.policy import POLICIES
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES
+from clfreq.core.policy import POLICIES
+from clfreq.gpu import catalog
 from clfreq.prediction import predict
 
 SOURCE = """

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clfreq.analysis import ptx
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 PTX = """
 // .entry in_a_comment(

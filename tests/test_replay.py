@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from clfreq.policy import Policy
+from clfreq.core.policy import Policy
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 

@@ -14,8 +14,8 @@ import pytest
 from cluster.machine import AT_900, NOBODY, Service, as_user, holding, is_stopped, needs_root, public, scratch
 from support import CLFREQ, ROOT, eventually, run
 
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
 from clfreq.keeper import protocol
 from clfreq.keeper.client import KeeperClient

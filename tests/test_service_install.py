@@ -10,8 +10,8 @@ import pytest
 from cluster.machine import NOBODY, Service, as_user, needs_root, public, scratch
 from support import CLFREQ, ROOT, run
 
-from clfreq.clocks import Clocks
-from clfreq.errors import InputError
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import InputError
 from clfreq.gpu import open_gpus
 from clfreq.keeper import install
 from clfreq.keeper.client import KeeperClient

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from clfreq import catalog
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
+from clfreq.gpu import catalog
 from clfreq.model.evidence import Evidence, Work
-from clfreq.sweeps import read_measurements, read_observations, read_workloads
+from clfreq.training.sweeps import read_measurements, read_observations, read_workloads
 
 TITAN = catalog.named("gtx-titan-x")
 HEADER = "workload,core_mhz,mem_mhz,time_ms,power_w\n"

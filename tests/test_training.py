@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from made_up import time_and_power, write_sweep
 
-from clfreq import catalog
 from clfreq.cli import main
-from clfreq.errors import InputError
-from clfreq.features import shares
+from clfreq.core.errors import InputError
+from clfreq.core.features import shares
+from clfreq.gpu import catalog
 from clfreq.model import default, library
 from clfreq.model.evidence import Evidence
 from clfreq.training import embed

@@ -17,8 +17,8 @@ import loop
 import numpy as np
 
 from clfreq.model import default, library
-from clfreq.sweeps import Sweep, read_sweep
 from clfreq.training.default import family, fit
+from clfreq.training.sweeps import Sweep, read_sweep
 
 GPUS = ("a100-sxm4", "v100-pcie", "quadro-rtx-8000")
 SHAPES = {"phases of 10 ms kernels": (0.01, 250), "alternating 200 ms kernels": (0.2, 1)}  # a launch, and a run of them

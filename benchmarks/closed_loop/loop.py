@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 
-from clfreq.folders import simulated_gpus, state_dir
 from clfreq.gpu.simulated import SimulatedGpu, Simulation
+from clfreq.system.folders import simulated_gpus, state_dir
 
 HERE = Path(__file__).parent
 CLOCKS = np.arange(4096)

@@ -10,9 +10,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from clfreq import plots
-from clfreq.errors import InputError
-from clfreq.sweeps import read_sweeps
+from clfreq.core.errors import InputError
+from clfreq.reports import plots
+from clfreq.training.sweeps import read_sweeps
 
 FOLDER = Path(__file__).resolve().parent
 sys.path[0] = str(FOLDER.parent)

@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
+from clfreq.core.policy import Policy
 from clfreq.governor.card import STOCK
 from clfreq.model import paper, pareto
 from clfreq.model.curve import Floats
-from clfreq.policy import Policy
 from replay.device import STALL_S, Device, Driver, play
 from replay.stream import Entry, Outcome, Stream
 from replay.world import SLEEP_AFTER_S, App, World

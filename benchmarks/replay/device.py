@@ -7,7 +7,7 @@ import random
 from collections import deque
 from collections.abc import Sequence
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
 from clfreq.governor.card import STOCK
 from replay.stream import Outcome, Step, Stream
 from replay.world import SLEEP_AFTER_S, App, World

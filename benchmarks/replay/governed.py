@@ -8,13 +8,13 @@ import time
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
+from clfreq.core.policy import Policy
+from clfreq.core.settings import Settings
 from clfreq.governor import profiles
 from clfreq.governor.auto import Auto
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind, Launch, classify
 from clfreq.model.evidence import Evidence, Work
-from clfreq.policy import Policy
-from clfreq.settings import Settings
 from replay.device import Device, Driver, play
 from replay.stream import Call, Outcome, Step, Stream
 

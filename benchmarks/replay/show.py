@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from clfreq.extras import need
 from clfreq.governor.lookahead import LOOKAHEADS
+from clfreq.system.extras import need
 from replay.suite import CONTENDERS, POLICIES, RUNS, SECONDS, Figures
 
 LABELS = {

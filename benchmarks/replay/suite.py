@@ -9,8 +9,8 @@ from random import Random
 from statistics import fmean
 from typing import Any
 
+from clfreq.core.policy import Policy
 from clfreq.governor.lookahead import LOOKAHEADS
-from clfreq.policy import Policy
 from replay import shapes
 from replay.baselines import Baselines
 from replay.governed import Run

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from clfreq.clocks import ClockTable
-from clfreq.features import shares
+from clfreq.core.clocks import ClockTable
+from clfreq.core.features import shares
 from clfreq.model import default
 from clfreq.model.evidence import Evidence
 from replay.world import App, World

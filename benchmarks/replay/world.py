@@ -8,15 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from clfreq.catalog import plain_name
-from clfreq.clocks import ClockTable
+from clfreq.core.clocks import ClockTable
+from clfreq.gpu.catalog import plain_name
 from clfreq.model import default
 from clfreq.model.curve import Floats, grid, stock_index
 from clfreq.model.evidence import Evidence
 from clfreq.model.library import Model
-from clfreq.sweeps import Sweep
 from clfreq.training.default import family, fit
 from clfreq.training.scoring import Case, cases
+from clfreq.training.sweeps import Sweep
 
 TUNING_FOLD, REPORTED_FOLDS = 0, (1, 2)
 ERRATIC = ("Sobel5", "Sobel7")  # their rows show less energy at 135 MHz than at any other clock

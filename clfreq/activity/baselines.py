@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from clfreq.activity.machine import Array, Machine
-from clfreq.extras import need
+from clfreq.system.extras import need
 
 SVM_ROWS = 6000
 SVM_ITERATIONS = 100_000

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from clfreq.activity.machine import UNITS, Array, Machine, softmax
-from clfreq.errors import InputError
-from clfreq.extras import need
+from clfreq.core.errors import InputError
+from clfreq.system.extras import need
 
 OBJECTIVES = {"discriminative": (1.0, 0.0), "hybrid": (1.0, 0.1), "cd": (0.0, 1.0)}  # the weights of the two losses
 EPOCHS = 20

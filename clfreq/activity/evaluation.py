@@ -12,7 +12,7 @@ from clfreq.activity.machine import Array
 from clfreq.activity.predictor import Curve, Predictor, train_predictor
 from clfreq.activity.scores import both_classes, scores
 from clfreq.activity.task import Spans, Task, rows_of, split
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 TRAIN_PERCENT = 70
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from clfreq.activity.evaluation import Run
-from clfreq.errors import printable
-from clfreq.extras import need
-from clfreq.plots import write_figure
+from clfreq.core.errors import printable
+from clfreq.reports.plots import write_figure
+from clfreq.system.extras import need
 
 MAX_POINTS = 2000
 CURVES = (

@@ -13,7 +13,7 @@ from clfreq.activity.estimators import DCRBM
 from clfreq.activity.machine import Array
 from clfreq.activity.scores import best_threshold, both_classes, cross_entropy, scores
 from clfreq.activity.task import MAX_WINDOW, PAST_MISS_INPUTS, Spans, Task, rows_of, split
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.model import store
 
 KIND = "activity"

@@ -10,7 +10,7 @@ import numpy as np
 
 from clfreq.activity.machine import Array
 from clfreq.activity.trace import Trace, column_name
-from clfreq.errors import InputError, say
+from clfreq.core.errors import InputError, say
 
 WINDOW = 128
 MAX_WINDOW = 1_000_000

@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from clfreq import tables
 from clfreq.activity.estimators import MAX_VALUE
 from clfreq.activity.machine import Array
-from clfreq.errors import InputError
-from clfreq.files import MB, decode, read_bytes
+from clfreq.core.errors import InputError
+from clfreq.system import tables
+from clfreq.system.files import MB, decode, read_bytes
 
 MAX_BYTES = 128 * MB  # unpacked
 MAX_LINES = 2_000_000

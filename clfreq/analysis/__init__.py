@@ -12,12 +12,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from clfreq import spawn
 from clfreq.analysis import cache
 from clfreq.analysis.types import MAX_MEMORY_BYTES, MAX_SECONDS, MAX_SOURCE_BYTES, Analysis, Kernel, Unit
-from clfreq.errors import InputError, say
-from clfreq.files import MB, decode, read_bytes
-from clfreq.folders import cache_dir
+from clfreq.core.errors import InputError, say
+from clfreq.system import spawn
+from clfreq.system.files import MB, decode, read_bytes
+from clfreq.system.folders import cache_dir
 
 __all__ = ["Analyser", "Analysis", "Kernel", "Unit", "analyse_file", "analyse_source"]
 

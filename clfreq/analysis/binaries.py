@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clfreq.analysis.cache import Cache, own_code
 from clfreq.analysis.types import Analysis
-from clfreq.files import MB, check_format, read_json, write_atomically
+from clfreq.system.files import MB, check_format, read_json, write_atomically
 
 FORMAT = 1
 MAX_BINARIES = 4096

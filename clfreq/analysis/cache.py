@@ -12,8 +12,8 @@ from typing import Any
 
 from clfreq.analysis import clang
 from clfreq.analysis.types import MAX_SOURCE_BYTES, Analysis, Unit
-from clfreq.errors import InputError
-from clfreq.files import read_bytes, read_json, write_atomically
+from clfreq.core.errors import InputError
+from clfreq.system.files import read_bytes, read_json, write_atomically
 
 ENTRIES_PER_FOLDER = 100  # in each of 256
 

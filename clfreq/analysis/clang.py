@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from clfreq.analysis.types import Unit
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 PRELUDE = Path(__file__).with_name("prelude.h")
 FLAGS = (

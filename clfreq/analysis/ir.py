@@ -13,8 +13,8 @@ import llvmlite.binding as llvm
 from clfreq.analysis.operations import FP64, Classifier, Value, add_up
 from clfreq.analysis.plan import Planner
 from clfreq.analysis.types import Kernel
-from clfreq.errors import InputError
-from clfreq.features import FEATURES
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES
 
 Module = Any  # an llvmlite ModuleRef
 

@@ -17,9 +17,9 @@ import numpy as np
 from clfreq.analysis.formulas import DATA, IDS
 from clfreq.analysis.operations import FLOATING, FP64, MORE, MORE_FP32, MORE_FP64, MORE_INT, MORE_SF
 from clfreq.analysis.types import DEFAULT_TRIPS, PITCH, Kernel
-from clfreq.errors import InputError
-from clfreq.features import FEATURES, shares
-from clfreq.files import MB
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES, shares
+from clfreq.system.files import MB
 
 SAMPLES = 256
 DEFAULT_GLOBAL = ((1 << 20,), (1024, 1024), (128, 128, 64))  # by the dimensions that the kernel uses

@@ -6,8 +6,8 @@ import re
 from collections import Counter
 
 from clfreq.analysis.types import Kernel
-from clfreq.errors import InputError
-from clfreq.features import FEATURES
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES
 
 _FP64 = "fp64"
 _ARITHMETIC = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from clfreq.features import shares
-from clfreq.files import MB
+from clfreq.core.features import shares
+from clfreq.system.files import MB
 
 MAX_SOURCE_BYTES = 16 * MB
 MAX_SECONDS = 30

@@ -12,7 +12,7 @@ from clfreq.analysis import ptx
 from clfreq.analysis.cache import fingerprint
 from clfreq.analysis.clang import compile_unit
 from clfreq.analysis.types import MAX_MEMORY_BYTES, MAX_SECONDS, Unit
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 
 def _analyse(units: list[Unit]) -> dict[str, Any]:

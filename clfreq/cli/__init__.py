@@ -10,7 +10,7 @@ import sys
 from typing import NoReturn
 
 from clfreq import __version__
-from clfreq.errors import ControlError, InputError, say
+from clfreq.core.errors import ControlError, InputError, say
 
 COMMANDS = {
     "run": "run an unmodified program with its GPU's clocks chosen, set and restored",

@@ -18,7 +18,6 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from clfreq import plots, terminal
 from clfreq.activity import plot
 from clfreq.activity.estimators import DCRBM, EPOCHS, MAX_HIDDEN, MAX_WINDOW_VALUES, OBJECTIVES, check_settings
 from clfreq.activity.evaluation import Evaluation, Result, Run, model_name, one_class
@@ -35,8 +34,10 @@ from clfreq.activity.task import (
     read_events,
 )
 from clfreq.activity.trace import read_trace
-from clfreq.errors import InputError, say
-from clfreq.extras import MissingExtra, need
+from clfreq.core.errors import InputError, say
+from clfreq.reports import plots
+from clfreq.system import terminal
+from clfreq.system.extras import MissingExtra, need
 
 FORMAT = 1
 MAX_EPOCHS = 10_000

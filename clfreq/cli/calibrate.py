@@ -13,7 +13,7 @@ from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from clfreq.cli.predict import parse_argument, parse_global_size
-from clfreq.errors import InputError, printable, say
+from clfreq.core.errors import InputError, printable, say
 from clfreq.training import cases
 from clfreq.training.calibration_folder import Folder
 

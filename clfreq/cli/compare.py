@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from clfreq import settings
 from clfreq.cli.report import show
 from clfreq.cli.run import add_settings, command_of
-from clfreq.errors import InputError, say
+from clfreq.core import settings
+from clfreq.core.errors import InputError, say
 from clfreq.reports import comparison, reader, words
 from clfreq.reports.words import Entry
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
-from clfreq import doctor
-from clfreq.errors import printable
+from clfreq.cli.checks import examine
+from clfreq.core.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checks = list(doctor.examine())
+    checks = list(examine())
     if args.json:
         print(json.dumps({"format": 1, "checks": [check._asdict() for check in checks]}))
     else:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from clfreq import plots, terminal
 from clfreq.model import library
-from clfreq.sweeps import read_sweeps
+from clfreq.reports import plots
+from clfreq.system import terminal
 from clfreq.training import evaluation
 from clfreq.training.scoring import Trial
 from clfreq.training.studies import Row
+from clfreq.training.sweeps import read_sweeps
 from clfreq.training.validation import PROBED
 
 FORMAT = 1

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import numpy as np
 
-from clfreq import plots, terminal
 from clfreq.analysis import analyse_file
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError, printable, say
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError, printable, say
+from clfreq.core.policy import parse_slowdown
 from clfreq.model import library
 from clfreq.model.evidence import Evidence, Observation
 from clfreq.model.paper import PaperModel
-from clfreq.policy import parse_slowdown
 from clfreq.prediction import Interval, Prediction, Subject, predict_one, subjects, table_of
-from clfreq.sweeps import read_observations, read_workloads
+from clfreq.reports import plots
+from clfreq.system import terminal
+from clfreq.training.sweeps import read_observations, read_workloads
 
 FORMAT = 1
 PARETO_ROWS = 10

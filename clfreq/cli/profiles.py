@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from clfreq import terminal
 from clfreq.cli.report import show
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.governor import profiles
 from clfreq.reports import words
+from clfreq.system import terminal
 
 FORMAT = 1
 

@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.reports import Report
 from clfreq.reports.merge import merge
 

@@ -9,7 +9,7 @@ import logging
 import os
 import time
 
-from clfreq.errors import ControlError, InputError, printable, say
+from clfreq.core.errors import ControlError, InputError, printable, say
 from clfreq.gpu import Gpu, open_gpus
 from clfreq.keeper import site
 from clfreq.keeper.client import PATIENCE_S, KeeperClient, KeeperGone

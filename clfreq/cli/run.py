@@ -6,8 +6,8 @@ import argparse
 import os
 import sys
 
-from clfreq import settings
-from clfreq.errors import ControlError, InputError, say
+from clfreq.core import settings
+from clfreq.core.errors import ControlError, InputError, say
 from clfreq.taps import routes, wrapper
 
 

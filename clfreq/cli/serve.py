@@ -7,7 +7,7 @@ import logging
 import os
 from pathlib import Path
 
-from clfreq.errors import ControlError, InputError, say
+from clfreq.core.errors import ControlError, InputError, say
 from clfreq.keeper import service, site
 
 

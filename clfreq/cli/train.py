@@ -6,12 +6,12 @@ import argparse
 import json
 from pathlib import Path
 
-from clfreq import terminal
-from clfreq.errors import InputError, say
+from clfreq.core.errors import InputError, say
 from clfreq.model import library
 from clfreq.model.default import DefaultModel
-from clfreq.sweeps import read_sweeps
+from clfreq.system import terminal
 from clfreq.training import default, paper
+from clfreq.training.sweeps import read_sweeps
 
 FORMAT = 1
 

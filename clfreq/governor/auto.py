@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
+from clfreq.core.settings import Settings, parse_word
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.lookahead import LOOKAHEADS, Forecast
 from clfreq.governor.planner import TRYING, Planner, Turn
 from clfreq.governor.subject import Subject
 from clfreq.governor.tracker import LONG_S, NEARLY_STOCK, Running, Tracker
-from clfreq.settings import Settings, parse_word
 
 OWN_SWITCHES = 3  # a subject with clocks of its own lasts for this many switches
 FIRST_LAUNCH_S = 0.25  # after this, a kernel that was never measured gets the predicted clocks

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from clfreq.clocks import Clocks, ClockTable
+from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.model.curve import Curve, Mask, grid
 from clfreq.model.evidence import Evidence
 from clfreq.model.library import Model

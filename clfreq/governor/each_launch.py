@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
+from clfreq.core.settings import Settings
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind
 from clfreq.governor.subject import Subject
-from clfreq.settings import Settings
 
 BUSY_AFTER_S = 0.02  # by then a GPU has left its idle clock
 

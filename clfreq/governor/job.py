@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from clfreq import settings
-from clfreq.errors import ControlError, InputError, printable
+from clfreq.core import settings
+from clfreq.core.errors import ControlError, InputError, printable
+from clfreq.core.settings import Settings
 from clfreq.governor.programs import Program, Programs
 from clfreq.governor.slots import Slot
 from clfreq.governor.station import Station
 from clfreq.governor.tap import Message, Tap, text
 from clfreq.gpu import Device, Gpu, match, open_gpus
 from clfreq.keeper.client import KeeperClient
-from clfreq.settings import Settings
 
 REJECTED_HOLDS_STOCK_S = 1.0
 REJECTIONS_TOLD = 3

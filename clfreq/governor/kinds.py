@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from clfreq.clocks import ClockTable
+from clfreq.core.clocks import ClockTable
 from clfreq.model import roofline
 from clfreq.model.evidence import Evidence
 

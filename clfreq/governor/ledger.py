@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from clfreq.core.policy import Policy
 from clfreq.model.pareto import TOP_SPEED_MARGIN
-from clfreq.policy import Policy
 
 AIM = 0.98  # of the cap
 OVERDRAFT = 0.002  # of the run so far, which a wrong prediction may cost beyond the cap

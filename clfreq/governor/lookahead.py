@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from clfreq.features import FEATURES
+from clfreq.core.features import FEATURES
 from clfreq.governor.phases import Mix
 from clfreq.governor.rhythm import Rhythm
 from clfreq.governor.subject import Subject

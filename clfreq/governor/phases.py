@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind
 from clfreq.governor.subject import Subject

@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
+from clfreq.core.settings import Settings
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.ledger import AIM, Ledger, cap_of
 from clfreq.governor.rhythm import Rhythm
@@ -21,7 +22,6 @@ from clfreq.governor.subject import Subject
 from clfreq.governor.timeline import SWITCH_PRICE_S
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve, Floats, Mask, least_speedup
-from clfreq.settings import Settings
 
 MEASURING, TRYING = "measuring at stock", "trying these clocks"
 PRICES_W = np.append(0, np.geomspace(1, 1e4, 127))

@@ -12,12 +12,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from clfreq.errors import InputError
-from clfreq.files import MB, check_format, read_json, write_atomically
-from clfreq.folders import cache_dir
+from clfreq.core.errors import InputError
 from clfreq.governor.auto import Auto
 from clfreq.governor.kinds import Kind
 from clfreq.governor.subject import Cell
+from clfreq.system.files import MB, check_format, read_json, write_atomically
+from clfreq.system.folders import cache_dir
 
 FORMAT = 1
 MAX_PROFILES, PHASES_PER_KIND = 4096, 4

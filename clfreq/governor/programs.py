@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from clfreq.analysis import Analyser, Analysis, Kernel, Unit
 from clfreq.analysis.binaries import Binaries
-from clfreq.errors import InputError
-from clfreq.files import MB
+from clfreq.core.errors import InputError
+from clfreq.system.files import MB
 
 MAX_WAITING_BYTES = 64 * MB
 WORKER_IDLE_S = 1.0

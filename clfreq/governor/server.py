@@ -15,15 +15,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from clfreq import ranks
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.governor.job import Deferred, Job
 from clfreq.governor.summary import summarise
 from clfreq.governor.tap import Message, Tap
 from clfreq.keeper.callers import Caller
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.reports import Report
-from clfreq.taps import hello
+from clfreq.system import ranks
+from clfreq.wire import hello
 
 HEARTBEAT_S = 1.0
 LAST_ANALYSES_S = 2.0  # that a process waits for at its exit, where no report needs them

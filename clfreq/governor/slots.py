@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from clfreq.analysis.launch import describe_live
+from clfreq.core.settings import Settings
 from clfreq.governor.kinds import Launch, classify
 from clfreq.governor.programs import Program
 from clfreq.governor.station import Station
 from clfreq.model.evidence import Evidence, Work
-from clfreq.settings import Settings
 
 TIMED_S, POLL_S = 0.002, 0.0005  # as in the shim
 

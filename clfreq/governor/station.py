@@ -7,9 +7,9 @@ import os
 import time
 from collections.abc import Callable
 
-from clfreq import ranks
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
+from clfreq.core.settings import Settings
 from clfreq.governor.auto import Auto
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.each_launch import EachLaunch
@@ -20,7 +20,7 @@ from clfreq.gpu import Gpu, GpuError
 from clfreq.keeper.client import Grant, KeeperClient, KeeperGone
 from clfreq.model import library
 from clfreq.model.evidence import Evidence
-from clfreq.settings import Settings
+from clfreq.system import ranks
 
 RENEW_S, LEASE_S = 0.5, 10.0  # a governor that is stopped loses its lease
 TICK_S, IDLE_TICK_S, SETTLING_POLL_S = 0.025, 1.0, 0.001

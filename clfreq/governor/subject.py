@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from clfreq.clocks import Clocks
-from clfreq.features import FEATURES
+from clfreq.core.clocks import Clocks
+from clfreq.core.features import FEATURES
+from clfreq.core.settings import Settings
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind
 from clfreq.model import pareto
 from clfreq.model.curve import Curve, Mask, grid
 from clfreq.model.evidence import Evidence, Observation, Work
-from clfreq.settings import Settings
 
 SCATTER = 0.02  # of one duration, until there are several
 LEAST_ERROR = 0.002

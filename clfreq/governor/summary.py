@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 
-from clfreq import __version__, ranks
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
+from clfreq import __version__
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
+from clfreq.core.settings import Settings
 from clfreq.governor.card import STOCK
 from clfreq.governor.job import Job
 from clfreq.governor.kinds import Kind
@@ -23,7 +24,7 @@ from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
 from clfreq.reports import FORMAT
 from clfreq.reports.words import TOO_BRIEF, Entry
-from clfreq.settings import Settings
+from clfreq.system import ranks
 
 Decide = Callable[[Subject, Station, Settings], Entry]
 CURVE_POINTS, KERNELS_WITH_CURVES = 48, 100

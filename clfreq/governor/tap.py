@@ -12,10 +12,10 @@ from typing import Any
 
 from clfreq.analysis import Unit
 from clfreq.analysis.types import MAX_SOURCE_BYTES
-from clfreq.files import MB
 from clfreq.governor.programs import Program, Programs
 from clfreq.governor.slots import Slot
 from clfreq.governor.station import Station
+from clfreq.system.files import MB
 
 Message = dict[str, Any]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
 from clfreq.governor.card import STOCK
 
 USUAL_SWITCH_S = 0.005

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
+from clfreq.core.settings import Settings
 from clfreq.governor.card import STOCK, Card
 from clfreq.governor.kinds import Kind, Launch
 from clfreq.governor.ledger import Ledger
@@ -15,7 +16,6 @@ from clfreq.governor.power import Counter, Powers, Stay
 from clfreq.governor.rhythm import Rhythm
 from clfreq.governor.subject import Subject
 from clfreq.governor.timeline import SWITCH_PRICE_S, Timeline
-from clfreq.settings import Settings
 
 PAUSE_S = 0.035  # the shim watches a launch every 20 ms, so a longer gap means that the host paused
 SEAM_S = 0.001  # a gap that polling cannot tell from none

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from clfreq.clocks import ClockTable
-from clfreq.errors import ControlError, InputError
-from clfreq.folders import simulated_gpus, state_dir
+from clfreq.core.clocks import ClockTable
+from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu.base import Device, Gpu, GpuError, Sample, match
 from clfreq.gpu.opencl import identify
+from clfreq.system.folders import simulated_gpus, state_dir
 
 __all__ = ["Device", "Gpu", "GpuError", "Sample", "identify", "local_table", "match", "open_gpus"]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import ControlError
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import ControlError
 
 
 class GpuError(ControlError):

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import ControlError
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import ControlError
 from clfreq.gpu.base import GpuError, Sample
 from clfreq.gpu.calls import FastCalls, PlainCalls
 

@@ -11,8 +11,8 @@ from ctypes import c_char, c_double, c_uint
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from clfreq import catalog
-from clfreq.errors import ControlError, InputError
+from clfreq.core.errors import ControlError, InputError
+from clfreq.gpu import catalog
 from clfreq.gpu.nvml import ARCHITECTURES
 
 LIBRARY = Path(__file__).with_name("libclfreq-simulated-nvml.so")

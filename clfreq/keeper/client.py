@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clfreq import ranks, spawn
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError, InputError
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu import Gpu, GpuError
 from clfreq.keeper import protocol, site
 from clfreq.keeper.home import SOCKET, Home
+from clfreq.system import ranks, spawn
 
 PATIENCE_S = 10.0
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu, GpuError
 from clfreq.keeper.journal import Journal, Undo
 from clfreq.keeper.site import Site

@@ -8,8 +8,8 @@ import os
 import socket
 from pathlib import Path
 
-from clfreq.errors import ControlError
-from clfreq.folders import state_dir
+from clfreq.core.errors import ControlError
+from clfreq.system.folders import state_dir
 
 SOCKET = "keeper.sock"
 SERVICE_MARK = "service"  # tells other users' jobs to come here

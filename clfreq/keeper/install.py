@@ -12,10 +12,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from clfreq.errors import ControlError, InputError
-from clfreq.files import write_atomically
+from clfreq.core.errors import ControlError, InputError
 from clfreq.keeper import site
 from clfreq.keeper.home import is_guarded
+from clfreq.system.files import write_atomically
 
 PACKAGE = Path(__file__).parent.parent
 COPY = Path("usr/local/libexec/clfreq")
@@ -23,7 +23,10 @@ UNIT = Path("etc/systemd/system/clfreq.service")
 WANTED = UNIT.parent / "multi-user.target.wants" / UNIT.name
 CONFIG = site.DEFAULT_PATH.relative_to("/")
 # All that runs as root. The cffi extension stays out: it is built for another Python, and a setter takes milliseconds.
-_MODULES = "__init__ catalog clocks errors files folders ranks spawn cli/__init__ cli/reset cli/serve gpu/* keeper/*"
+_MODULES = (
+    "__init__ core/__init__ core/clocks core/errors system/__init__ system/files system/folders system/ranks "
+    "system/spawn cli/__init__ cli/reset cli/serve gpu/* keeper/*"
+)
 _DATA = "data/gpus.json gpu/libclfreq-simulated-nvml.so"
 _HIDDEN_BY_THE_UNIT = ("home", "root", "tmp")
 _LAUNCHER = """\

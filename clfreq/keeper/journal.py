@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from clfreq.errors import ControlError, InputError
-from clfreq.files import MB, check_format, read_json
+from clfreq.core.errors import ControlError, InputError
 from clfreq.keeper.home import Home
+from clfreq.system.files import MB, check_format, read_json
 
 FORMAT = 1
 _DRAFT = "draft"

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from clfreq.clocks import Clocks
-from clfreq.errors import ControlError
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu
 from clfreq.keeper.callers import Caller, first_stranger, proves_access
 from clfreq.keeper.control import Control

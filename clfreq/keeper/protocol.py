@@ -7,7 +7,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
 
 VERSION = 1
 MAX_LINE_BYTES = 16384

@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from clfreq.errors import ControlError, printable
+from clfreq.core.errors import ControlError, printable
 from clfreq.gpu import open_gpus
 from clfreq.keeper import protocol, site
 from clfreq.keeper.callers import Caller

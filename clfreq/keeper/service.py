@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 
-from clfreq.errors import ControlError
+from clfreq.core.errors import ControlError
 from clfreq.keeper.client import KeeperClient
 from clfreq.keeper.home import SERVICE_MARK, Home
 from clfreq.keeper.journal import log

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clfreq.errors import InputError
-from clfreq.files import MB, decode, read_bytes
+from clfreq.core.errors import InputError
+from clfreq.system.files import MB, decode, read_bytes
 
 DEFAULT_PATH = Path("/etc/clfreq.conf")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clfreq.features import FEATURES
+from clfreq.core.features import FEATURES
 from clfreq.model.curve import Floats
 from clfreq.model.evidence import UTILISATIONS, Evidence, Work
 from clfreq.model.physics import ACTIVITY, SHAPE, SUPPLY

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from clfreq.clocks import ClockTable
+from clfreq.core.clocks import ClockTable
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

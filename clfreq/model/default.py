@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from clfreq.catalog import DATA, plain_name
-from clfreq.clocks import ClockTable
+from clfreq.core.clocks import ClockTable
+from clfreq.gpu.catalog import DATA, plain_name
 from clfreq.model import likeness, posterior, prior, roofline, store
 from clfreq.model.chip import Chip
 from clfreq.model.curve import Curve

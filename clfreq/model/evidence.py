@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
 
 UTILISATIONS = ("dram_util", "sm_util", "fp32_util", "fp64_util")
 

@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from clfreq.catalog import plain_name
-from clfreq.clocks import ClockTable
-from clfreq.errors import InputError, say
-from clfreq.folders import cache_dir, simulated_gpus
+from clfreq.core.clocks import ClockTable
+from clfreq.core.errors import InputError, say
+from clfreq.gpu.catalog import plain_name
 from clfreq.model import default, paper, store
 from clfreq.model.curve import Curve
 from clfreq.model.evidence import Evidence
+from clfreq.system.folders import cache_dir, simulated_gpus
 
 KINDS = (default.KIND, paper.KIND)
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from clfreq.clocks import ClockTable
-from clfreq.features import FEATURES
+from clfreq.core.clocks import ClockTable
+from clfreq.core.features import FEATURES
 from clfreq.model import roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, traits
 from clfreq.model.curve import Floats

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from clfreq.catalog import DATA, plain_name
-from clfreq.clocks import ClockTable
-from clfreq.features import FEATURES, shares
+from clfreq.core.clocks import ClockTable
+from clfreq.core.features import FEATURES, shares
+from clfreq.gpu.catalog import DATA, plain_name
 from clfreq.model import store
 from clfreq.model.curve import Curve, Floats, Mask, grid, least_speedup, stock_index
 from clfreq.model.evidence import Evidence

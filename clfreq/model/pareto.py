@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from clfreq.clocks import Clocks
+from clfreq.core.clocks import Clocks
+from clfreq.core.policy import Policy
 from clfreq.model.curve import Curve, Floats, Mask, least_speedup, stock_index
-from clfreq.policy import Policy
 
 TOP_SPEED_MARGIN = 0.01
 CAUTION = 0.6  # standard deviations of speedup that are kept in hand under a cap

@@ -16,7 +16,7 @@ from itertools import chain
 
 import numpy as np
 
-from clfreq.clocks import Clocks, ClockTable
+from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.model.curve import Floats, Mask, stock_index
 from clfreq.model.evidence import Observation
 from clfreq.model.prior import RANK, Prior, Singles

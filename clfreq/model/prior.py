@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clfreq.catalog import plain_name
-from clfreq.clocks import ClockTable
+from clfreq.core.clocks import ClockTable
+from clfreq.gpu.catalog import plain_name
 from clfreq.model import physics
 from clfreq.model.chip import TRAITS, UNKNOWN, Chip
 from clfreq.model.curve import Floats, grid

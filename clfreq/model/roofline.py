@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from clfreq.catalog import plain_name
-from clfreq.clocks import ClockTable
+from clfreq.core.clocks import ClockTable
+from clfreq.gpu.catalog import plain_name
 from clfreq.model.evidence import Work
 
 DRAM_EFFICIENCY = 0.88  # of the bus's peak: what a streaming kernel reaches

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clfreq.errors import InputError
-from clfreq.files import MB, check_format, read_bytes, write_atomically
+from clfreq.core.errors import InputError
+from clfreq.system.files import MB, check_format, read_bytes, write_atomically
 
 FORMAT = 1
 MAX_BYTES = 64 * MB

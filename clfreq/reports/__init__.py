@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from clfreq.errors import InputError
-from clfreq.files import write_atomically
+from clfreq.core.errors import InputError
+from clfreq.system.files import write_atomically
 
 FORMAT = 1
 

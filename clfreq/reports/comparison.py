@@ -6,9 +6,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from clfreq import terminal
 from clfreq.reports import words
 from clfreq.reports.words import Entry
+from clfreq.system import terminal
 
 FORMAT = 1
 CONFIDENCE = 0.95

@@ -3,7 +3,7 @@
 import base64
 import gzip
 
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.reports.figures import CHOICE, FAINT, GRID, INK, MODEL, READING
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.reports import FORMAT, reader, sharing
 from clfreq.reports.words import Entry, busy_s
 

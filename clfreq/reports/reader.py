@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 from msgspec import Meta, Raw
 
-from clfreq.errors import InputError
-from clfreq.files import MB, check_format, decode, read_bytes, read_json
+from clfreq.core.errors import InputError
 from clfreq.reports import FORMAT
 from clfreq.reports.words import Entry
+from clfreq.system.files import MB, check_format, decode, read_bytes, read_json
 
 MAX_BYTES = 256 * MB
 Number = Annotated[float, Meta(ge=-1e18, le=1e18)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from clfreq.errors import printable
+from clfreq.core.errors import printable
 
 Entry = dict[str, Any]
 Unit = Callable[[float], str]

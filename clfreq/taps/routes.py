@@ -6,8 +6,8 @@ import contextlib
 import os
 import zlib
 
-from clfreq import spawn
-from clfreq.errors import ControlError
+from clfreq.core.errors import ControlError
+from clfreq.system import spawn
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 SHIM, PROXY = (os.path.join(FOLDER, f"libclfreq-{name}.so") for name in ("shim", "proxy"))

@@ -8,7 +8,7 @@ import sys
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
-from clfreq.errors import ControlError
+from clfreq.core.errors import ControlError
 from clfreq.taps.routes import SHIM
 
 _CONTROL = 0x7C1F

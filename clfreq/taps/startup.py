@@ -50,18 +50,11 @@ def with_pyopencl(action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Finder(action))
 
 
-def arm() -> None:
+def arm(install: Callable[[], None]) -> None:
     """For ``CLFREQ_POLICY=… python app.py``. A program that never imports pyopencl is left alone."""
-
     global armed_in
     try:
         armed_in = os.getcwd()
     except OSError:
         armed_in = "/"
-
-    def install() -> None:
-        from clfreq.taps import python
-
-        python.install()
-
     with_pyopencl(install)

@@ -13,9 +13,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from clfreq import spawn
-from clfreq.errors import say
-from clfreq.taps import hello, jobs
+from clfreq.core.errors import say
+from clfreq.system import spawn
+from clfreq.taps import jobs
+from clfreq.wire import hello
 
 _PR_SET_PDEATHSIG = 1
 _FORWARDED = {

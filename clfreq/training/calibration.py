@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import ControlError
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu, Sample, match, open_gpus
 from clfreq.keeper.client import Grant, KeeperClient
-from clfreq.sweeps import Measurement
 from clfreq.training.calibration_bench import POLL_S, Bench, Repeater, devices, identify
 from clfreq.training.calibration_folder import Folder
 from clfreq.training.cases import Case
 from clfreq.training.paper import SAMPLED_PAIRS, sample_pairs
+from clfreq.training.sweeps import Measurement
 
 CLOCK_TOLERANCE = 0.01
 REACH_S, SETTLE_S = 0.6, 0.05  # the most that a new clock takes to show, and the power's time after that

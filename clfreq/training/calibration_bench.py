@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from clfreq import gpu
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 from clfreq.gpu import Device
 from clfreq.training.cases import Case, Launch, Local
 

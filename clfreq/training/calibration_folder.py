@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from clfreq.analysis.launch import Description
-from clfreq.catalog import FACTS, read_device
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError
-from clfreq.features import FEATURES
-from clfreq.files import MB, check_format, read_json, write_atomically
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES
+from clfreq.gpu.catalog import FACTS, read_device
 from clfreq.model.evidence import Work
-from clfreq.sweeps import Measurement, read_measurements
-from clfreq.tables import read_table
+from clfreq.system.files import MB, check_format, read_json, write_atomically
+from clfreq.system.tables import read_table
 from clfreq.training.cases import Case
+from clfreq.training.sweeps import Measurement, read_measurements
 
 FORMAT = 1
 WORKLOAD_COLUMNS = ("workload", "role", *FEATURES, "fp64_share", *asdict(Work()))

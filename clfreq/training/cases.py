@@ -16,8 +16,8 @@ import numpy as np
 from clfreq.analysis import Kernel, analyse_source
 from clfreq.analysis.launch import Description, describe_live, reach
 from clfreq.analysis.types import MAX_SOURCE_BYTES
-from clfreq.errors import InputError
-from clfreq.files import decode, read_bytes
+from clfreq.core.errors import InputError
+from clfreq.system.files import decode, read_bytes
 from clfreq.training import microbenchmarks as micro
 
 MICRO_SIZES = (1 << 25, 1 << 26, 1 << 27)  # words read; with those written, the least is well above any GPU's cache

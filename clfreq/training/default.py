@@ -9,14 +9,14 @@ from functools import cache
 
 import numpy as np
 
-from clfreq.errors import InputError
-from clfreq.features import FEATURES
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES
 from clfreq.model import physics, roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, Chip, traits
 from clfreq.model.curve import Floats, Mask
 from clfreq.model.prior import FORM_HOLDS_FROM, TYPICAL_NOISE
-from clfreq.sweeps import Sweep, Workload
 from clfreq.training import forest
+from clfreq.training.sweeps import Sweep, Workload
 
 CANDIDATE_SHAPES = 3000
 DRAWS = {"app": 8, "micro": 1}  # shapes kept for each workload

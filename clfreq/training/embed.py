@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from clfreq.catalog import DATA
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
+from clfreq.gpu.catalog import DATA
 from clfreq.model.default import EMBEDDED, DefaultModel
-from clfreq.sweeps import folders_in, read_power_curves, read_sweep
 from clfreq.training import default, paper
+from clfreq.training.sweeps import folders_in, read_power_curves, read_sweep
 
 SWEPT_THROUGH_NVML = ("a100-sxm4", "gtx-titan-x", "quadro-rtx-8000", "v100-pcie", "v100-sxm2")
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from clfreq.errors import InputError, say
-from clfreq.extras import MissingExtra
+from clfreq.core.errors import InputError, say
 from clfreq.model import library
 from clfreq.model import paper as paper_model
 from clfreq.model.curve import grid
-from clfreq.sweeps import Sweep
+from clfreq.system.extras import MissingExtra
 from clfreq.training import paper, scoring, studies, validation
 from clfreq.training.scoring import Trial
 from clfreq.training.studies import Row
+from clfreq.training.sweeps import Sweep
 from clfreq.training.validation import BLIND, FEATURES, PROBED, SHARES
 
 

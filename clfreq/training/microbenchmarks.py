@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from clfreq.features import FEATURES
+from clfreq.core.features import FEATURES
 
 GROUP = 256  # work-items
 LANES = 2  # words to an access and an operation: with one, too few bytes are under way to fill a fast memory

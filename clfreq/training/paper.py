@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError
-from clfreq.extras import need
-from clfreq.features import FEATURES
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES
 from clfreq.model.curve import Floats
 from clfreq.model.paper import PaperModel, scale_clocks, sparse_memory
-from clfreq.sweeps import Sweep
+from clfreq.system.extras import need
+from clfreq.training.sweeps import Sweep
 
 C, EPSILON, GAMMA = 1000, 0.1, 0.1  # section 3.4
 SAMPLED_PAIRS = 40  # section 3.3

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve, Floats, Mask, grid, stock_index
 from clfreq.model.evidence import Evidence
-from clfreq.policy import BALANCED_SLOWDOWN, Policy
-from clfreq.sweeps import Sweep
+from clfreq.training.sweeps import Sweep
 
 WASTED, TOO_SLOW = 1.03, 1.07
 PROBE_AT = 0.72  # of the stock core clock

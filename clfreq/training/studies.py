@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from clfreq.extras import need
 from clfreq.model.curve import Curve, grid
 from clfreq.model.paper import PaperModel, scale_clocks, sparse_memory
-from clfreq.sweeps import Sweep
+from clfreq.system.extras import need
 from clfreq.training import paper, scoring
 from clfreq.training.scoring import Case, Trial
+from clfreq.training.sweeps import Sweep
 from clfreq.training.validation import SHARES, trial
 
 THINNED_TO = 6  # the core clocks of the Titan X at its lowest memory clock

@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from clfreq.catalog import plain_name
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
+from clfreq.gpu.catalog import plain_name
 from clfreq.model import default
 from clfreq.model.chip import Chip
 from clfreq.model.curve import Curve
 from clfreq.model.default import DefaultModel
 from clfreq.model.evidence import Evidence
 from clfreq.model.library import Model
-from clfreq.sweeps import Sweep
 from clfreq.training.default import family, fit
 from clfreq.training.scoring import Case, Trial
+from clfreq.training.sweeps import Sweep
 
 SHARES, FEATURES, PROBED, NEW_GPU = "shares", "features", "probed", "probed, GPU left out"
 BLIND = "nothing"

@@ -6,13 +6,16 @@ import os
 import re
 from typing import NamedTuple
 
-from clfreq.errors import InputError
-from clfreq.policy import Policy, parse_name, parse_slowdown
+from clfreq.core.errors import InputError
+from clfreq.core.policy import Policy, parse_name, parse_slowdown
 
 MODES = ("control", "observe", "off")
 SWITCHES = ("auto", "launch")
+LIMITS_ON = ("wall", "gpu")
 # In the order in which the shim sends them.
-VARIABLES = tuple(f"CLFREQ_{name}" for name in "POLICY MAX_SLOWDOWN MODE SWITCH CLOCKS HOST_WATTS STRICT".split())
+VARIABLES = tuple(
+    f"CLFREQ_{name}" for name in "POLICY MAX_SLOWDOWN MODE SWITCH CLOCKS HOST_WATTS STRICT LIMIT_ON".split()
+)
 
 
 class Settings(NamedTuple):
@@ -22,6 +25,7 @@ class Settings(NamedTuple):
     clocks: tuple[int, int | None] | None = None  # core, and memory if it was given
     host_w: float = 0.0
     strict: bool = False
+    limit_on: str = "wall"
 
 
 def parse_word(what: str, value: object, words: tuple[str, ...]) -> str:
@@ -50,7 +54,9 @@ def is_strict(value: str) -> bool:
     return value.strip().lower() in ("1", "true", "yes")
 
 
-def parse(policy: str, slowdown: str, mode: str, switch: str, clocks: str, host_watts: str, strict: str) -> Settings:
+def parse(
+    policy: str, slowdown: str, mode: str, switch: str, clocks: str, host_watts: str, strict: str, limit_on: str = ""
+) -> Settings:
     """An empty string leaves the default. Raises InputError."""
     return Settings(
         Policy(parse_name(policy.strip() or "balanced"), parse_slowdown(slowdown) if slowdown.strip() else None),
@@ -59,6 +65,7 @@ def parse(policy: str, slowdown: str, mode: str, switch: str, clocks: str, host_
         _clocks(clocks) if clocks.strip() else None,
         _watts(host_watts) if host_watts.strip() else 0.0,
         is_strict(strict),
+        parse_word("CLFREQ_LIMIT_ON", limit_on, LIMITS_ON),
     )
 
 

@@ -11,8 +11,9 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from clfreq import settings, spawn
-from clfreq.errors import ControlError, InputError, say
+from clfreq.core import settings
+from clfreq.core.errors import ControlError, InputError, say
+from clfreq.system import spawn
 from clfreq.taps import jobs, shim, startup
 
 if TYPE_CHECKING:
@@ -143,7 +144,7 @@ def managed(
 def report() -> Report:
     """The job so far. It waits for pending analyses, prints as a table, and ``to_dict()`` gives the JSON."""
     from clfreq.reports import Report
-    from clfreq.taps import hello
+    from clfreq.wire import hello
 
     if shim.is_loaded():
         shim.controls().ask(b"sync")

@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError, printable
-from clfreq.files import MB, read_json
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError, printable
+from clfreq.system.files import MB, read_json
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 MAX_PAIRS = 20_000
 FACTS = ("fp32_lanes", "bus_bits", "power_limit_w")
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from clfreq.errors import InputError
-from clfreq.files import MB, decode, read_bytes
+from clfreq.core.errors import InputError
+from clfreq.system.files import MB, decode, read_bytes
 
 MAX_BYTES = 64 * MB
 HEADER_WITHIN_LINES = 30

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 POLICIES = ("fastest", "greenest", "balanced", "edp", "ed2p")
 ALIASES = {"performance": "fastest", "energy": "greenest"}

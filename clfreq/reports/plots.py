@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from clfreq.errors import InputError, printable
-from clfreq.extras import need
-from clfreq.files import write_atomically
+from clfreq.core.errors import InputError, printable
 from clfreq.model.curve import Floats, Mask
 from clfreq.model.pareto import pareto_set
+from clfreq.system.extras import need
+from clfreq.system.files import write_atomically
 
 FORMATS = ("png", "svg", "pdf")
 MAX_PANELS = 200

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 _PACKAGES = {
     "sklearn": ("scikit-learn", "train"),

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+ROOT = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
 # The helper runs this very copy of clfreq, and nothing else in the folder around it hides a standard module.
 _START = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import clfreq; "

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from clfreq.errors import InputError
+from clfreq.core.errors import InputError
 
 MB = 1 << 20
 

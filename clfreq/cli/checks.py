@@ -17,14 +17,14 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from clfreq import ranks, spawn
-from clfreq.errors import ControlError, InputError
-from clfreq.folders import cache_dir
+from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu import Device, Gpu, match, open_gpus, opencl
 from clfreq.keeper import site
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.home import SERVICE_MARK, Home
 from clfreq.keeper.journal import Journal
+from clfreq.system import ranks, spawn
+from clfreq.system.folders import cache_dir
 from clfreq.taps import routes
 
 DRIVERS_S = 60

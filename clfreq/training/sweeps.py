@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from clfreq.catalog import is_simulated, plain_name, read_device
-from clfreq.clocks import Clocks, ClockTable
-from clfreq.errors import InputError
-from clfreq.features import FEATURES, shares
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.core.errors import InputError
+from clfreq.core.features import FEATURES, shares
+from clfreq.gpu.catalog import is_simulated, plain_name, read_device
 from clfreq.model.evidence import UTILISATIONS, Evidence, Observation, Work
-from clfreq.tables import Row, read_table
+from clfreq.system.tables import Row, read_table
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from clfreq.errors import printable
+from clfreq.core.errors import printable
 
 WHOLE_WORD = 24  # only a longer word is ever broken to fit the terminal
 
