@@ -22,6 +22,7 @@ typedef struct {
     unsigned first, second;
 } logged_call;
 
+/* A service of an earlier release shares this with newer jobs, so the size and the offsets must stay. */
 typedef struct {
     /* What the GPU is doing. A test kernel can watch the first two words through a host-mapped buffer. */
     unsigned core_mhz, mem_mhz;
@@ -33,7 +34,8 @@ typedef struct {
     double limit_w;
     /* How it misbehaves. */
     unsigned no_permission, lost, mig, ignores_application_clocks, cap_mhz, refusal;
-    char refused[512]; /* calls that answer `refusal`, each between spaces */
+    char refused[508]; /* calls that answer `refusal`, each between spaces */
+    unsigned memory_utilisation_percent; /* as a test or a kernel says */
     double blocks_s, settles_s, draw_w; /* draw_w, unless it is zero, replaces the built-in power curve */
     unsigned process_count, processes[MAX_PROCESSES][2]; /* PID and utilisation */
     /* Every setter that was called. */
@@ -196,7 +198,7 @@ typedef struct {
 } utilisation;
 
 static utilisation busiest(const gpu *g) {
-    utilisation whole = {0};
+    utilisation whole = {.memory = least(g->memory_utilisation_percent, 100)};
     for (unsigned i = 0; i < g->process_count; i++)
         if (g->processes[i][1] > whole.gpu) whole.gpu = g->processes[i][1];
     return whole;

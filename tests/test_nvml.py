@@ -12,7 +12,7 @@ from support import ROOT, eventually, run, simulate
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
-from clfreq.gpu import Device, GpuError, catalog, identify, match, open_gpus
+from clfreq.gpu import Capabilities, Device, GpuError, catalog, identify, match, open_gpus
 from clfreq.gpu.calls import FastCalls, PlainCalls
 from clfreq.gpu.simulated import LIBRARY
 from clfreq.keeper.control import Control
@@ -108,6 +108,28 @@ def test_energy_moves_in_steps_and_power_has_a_fallback(pair):
     assert gpu.sample().power_w == 100
     simulated.refuse("GetPowerUsage", "GetClockInfo", "GetTotalEnergyConsumption")
     assert gpu.sample() == (None, None, None) and gpu.energy_j() is None
+
+
+def test_memory_utilisation_is_a_fraction(pair):
+    simulated, gpu = pair
+    assert gpu.memory_utilisation() == 0
+    simulated.memory_utilisation_percent = 37
+    assert gpu.memory_utilisation() == 0.37
+    simulated.refuse("GetUtilizationRates")
+    assert gpu.memory_utilisation() is None
+
+
+@pytest.mark.parametrize(
+    ("found", "ceiling"), [((1710, 6251), None), ((900, 6251), (900, 6251)), ((405, 405), (405, 405))]
+)
+def test_capabilities_are_read_when_first_asked_for(pair, found, ceiling):
+    simulated, gpu = pair
+    simulated.application_core_mhz, simulated.application_mem_mhz = found
+    assert gpu.capabilities == Capabilities(gpu.table, False, ceiling, found[0])
+    simulated.refuse("GetApplicationsClock")
+    assert gpu.capabilities.default_core_mhz == found[0]
+    unknown = open_gpus()[0].capabilities
+    assert unknown.ceiling is None and unknown.default_core_mhz is None
 
 
 def test_a_setter_blocks(pair):
@@ -258,3 +280,4 @@ def test_python_mirrors_the_simulations_layout(tmp_path, gpu):
     names = [name for name, _ in gpu._fields_]
     in_c = _values(tmp_path, ROOT / "c_src/simulated_nvml.c", ["sizeof(gpu)", *(f"offsetof(gpu, {n})" for n in names)])
     assert in_c == [ctypes.sizeof(gpu), *(getattr(type(gpu), name).offset for name in names)]
+    assert (ctypes.sizeof(gpu), type(gpu).draw_w.offset) == (271176, 8952)  # as a service of the first release has them

@@ -6,11 +6,11 @@ import os
 
 from clfreq.core.clocks import ClockTable
 from clfreq.core.errors import ControlError, InputError
-from clfreq.gpu.base import Device, Gpu, GpuError, Sample, match
+from clfreq.gpu.base import Capabilities, Device, Gpu, GpuError, Sample, match
 from clfreq.gpu.opencl import identify
 from clfreq.system.folders import simulated_gpus, state_dir
 
-__all__ = ["Device", "Gpu", "GpuError", "Sample", "identify", "local_table", "match", "open_gpus"]
+__all__ = ["Capabilities", "Device", "Gpu", "GpuError", "Sample", "identify", "local_table", "match", "open_gpus"]
 
 
 def open_gpus() -> list[Gpu]:

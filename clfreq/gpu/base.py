@@ -25,6 +25,16 @@ class Sample(NamedTuple):
     power_w: float | None
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """A GPU as it was when this was first asked for."""
+
+    table: ClockTable
+    memory_is_fixed: bool  # False where only trying tells
+    ceiling: Clocks | None  # the clocks to which a site has lowered the GPU
+    default_core_mhz: int | None  # at which the GPU may rest without having boosted
+
+
 class Gpu(Protocol):
     """Queries answer None where the GPU does not support them. Any call may raise GpuError."""
 
@@ -35,12 +45,15 @@ class Gpu(Protocol):
     device_file: Path | None  # a job that may use the GPU can open this
 
     @property
+    def capabilities(self) -> Capabilities: ...
+    @property
     def table(self) -> ClockTable: ...
     @property
     def memory_is_fixed(self) -> bool: ...
     def is_partitioned(self) -> bool: ...
     def sample(self) -> Sample: ...
     def energy_j(self) -> float | None: ...
+    def memory_utilisation(self) -> float | None: ...  # from 0 to 1
     def computing_pids(self) -> list[int]: ...
     def application_clocks(self, default: bool = False) -> Clocks | None: ...
     def auto_boost(self) -> bool | None: ...

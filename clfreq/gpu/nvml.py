@@ -16,7 +16,7 @@ import pynvml
 
 from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.core.errors import ControlError
-from clfreq.gpu.base import GpuError, Sample
+from clfreq.gpu.base import Capabilities, GpuError, Sample
 from clfreq.gpu.calls import FastCalls, PlainCalls
 
 T = TypeVar("T")
@@ -97,6 +97,17 @@ class NvmlGpu:
         """Volta and Turing have no memory lock, and Hopper's needs a driver reload. On others, trying tells."""
         return len(self.table.cores) == 1 or self.table.architecture in ("volta", "turing", "hopper")
 
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        found, default = self.application_clocks(), self.application_clocks(default=True)
+        is_lowered = found and default and (found.core_mhz < default.core_mhz or found.mem_mhz < default.mem_mhz)
+        return Capabilities(
+            self.table,
+            self.memory_is_fixed,
+            ceiling=found if is_lowered else None,
+            default_core_mhz=found.core_mhz if found else None,
+        )
+
     def is_partitioned(self) -> bool:
         return bool((self._query("GetMigMode") or [0])[0])
 
@@ -106,6 +117,11 @@ class NvmlGpu:
     def energy_j(self) -> float | None:
         energy_mj = self._optional(self.calls.energy_mj)
         return None if energy_mj is None else energy_mj / 1e3
+
+    def memory_utilisation(self) -> float | None:
+        """The share of the time in which device memory was read or written. It moves in whole percents, and lags."""
+        rates = self._query("GetUtilizationRates")
+        return None if rates is None else float(rates.memory / 100)
 
     def computing_pids(self) -> list[int]:
         """Processes that computed in the last two seconds, by the host's PIDs. NVML also lists idle contexts."""
