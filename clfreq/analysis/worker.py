@@ -1,10 +1,12 @@
 """The disposable process in which clang and LLVM run. It answers one line of JSON with another."""
 
 import json
+import logging
 import os
 import resource
 import signal
 import sys
+import time
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +15,9 @@ from clfreq.analysis.cache import fingerprint
 from clfreq.analysis.clang import compile_unit
 from clfreq.analysis.types import MAX_MEMORY_BYTES, MAX_SECONDS, Unit
 from clfreq.core.errors import InputError
+from clfreq.system import log
+
+logger = logging.getLogger("clfreq")
 
 
 def _analyse(units: list[Unit]) -> dict[str, Any]:
@@ -32,7 +37,22 @@ def _analyse(units: list[Unit]) -> dict[str, Any]:
     return {"included": included, "kernels": [asdict(kernel) for kernel in count_kernels(modules)]}
 
 
+def _answer(units: list[Unit]) -> dict[str, Any]:
+    what = f"{sum(len(unit.source) for unit in units)} bytes of {units[0].language}"
+    began_s = time.monotonic()
+    logger.debug("analysing %s", what)  # all that is left of an analysis that crashes or runs out of time
+    try:
+        reply = _analyse(units)
+    except (InputError, OSError, ImportError) as error:
+        logger.warning("could not analyse %s, after %.2f s: %s", what, time.monotonic() - began_s, error)
+        return {"error": str(error)}
+    names = ", ".join(kernel["name"] for kernel in reply["kernels"])
+    logger.info("analysed %s in %.2f s: %s", what, time.monotonic() - began_s, names or "no kernel")
+    return reply
+
+
 def main() -> None:
+    log.start("analysis")
     os.nice(5)
     for limit, value in ((resource.RLIMIT_AS, MAX_MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
         hard = resource.getrlimit(limit)[1]
@@ -40,9 +60,6 @@ def main() -> None:
 
     for line in sys.stdin:
         signal.alarm(MAX_SECONDS + 5)  # ends a worker whose parent is no longer there to stop it
-        try:
-            reply = _analyse([Unit(**unit) for unit in json.loads(line)])
-        except (InputError, OSError, ImportError) as error:
-            reply = {"error": str(error)}
+        reply = _answer([Unit(**unit) for unit in json.loads(line)])
         signal.alarm(0)
         print(json.dumps(reply), flush=True)

@@ -9,7 +9,7 @@ from typing import Any
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu, GpuError
-from clfreq.keeper.journal import Journal, Undo
+from clfreq.keeper.journal import Journal, Undo, log
 from clfreq.keeper.site import Site
 
 _CHANGED_NOTHING = ("unsupported", "permission", "invalid")
@@ -67,6 +67,7 @@ class Control:
         else:
             self._apply_application_clocks(clocks)
         self.clocks = clocks
+        log.debug("%s is set to %s MHz", self.gpu.uuid, clocks)
 
     def _apply_memory(self, mem_mhz: int) -> int:
         found_mhz = self.limits()[1].mem_mhz
@@ -126,3 +127,4 @@ class Control:
             raise failure
         self._journal.write(gpu.uuid, _NOTHING)
         self._undo = _NOTHING
+        log.debug("%s is restored", gpu.uuid)

@@ -82,6 +82,8 @@ class Leases:
             if not self._allows(lease.clocks):
                 low, high = self.control.limits()
                 raise ControlError(f"the clocks {lease.clocks} MHz are outside this GPU's bounds, {low} to {high}")
+        if client not in self.held or self.held[client].clocks != lease.clocks:
+            log.debug("process %d leases %s on %s", client.caller.pid, lease.clocks or "stock", self.gpu.uuid)
         self.held[client] = lease
         try:
             self._settle()
@@ -91,6 +93,7 @@ class Leases:
 
     def give_back(self, client: Client) -> None:
         if self.held.pop(client, None):
+            log.debug("the lease of process %d on %s has ended", client.caller.pid, self.gpu.uuid)
             self._settle_or_restore()
 
     def check(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import os
 import resource
@@ -24,6 +23,7 @@ from clfreq.keeper.home import SOCKET, Home
 from clfreq.keeper.journal import Journal, log
 from clfreq.keeper.leases import CHECK_EVERY_S, Client, Lease, Leases
 from clfreq.keeper.protocol import BadMessage, Request
+from clfreq.system.log import start as start_log
 
 CONNECTIONS_PER_USER, CONNECTIONS = 1024, 4096
 HALF_SENT_S = 2.0
@@ -244,7 +244,7 @@ class Keeper:
 
 def main() -> None:
     """Started by a job, which has checked the site's variable and hands over the folder, the socket and the lock."""
-    log.addHandler(logging.NullHandler())
+    start_log("keeper")
     home_fd, listener_fd = map(int, sys.argv[1:])
     keeper = Keeper(Home(home_fd), site.from_environment(), is_service=False)
     os.chdir("/")  # it may outlive the job, whose folder must not stay busy
