@@ -30,7 +30,7 @@ from clfreq.gpu import Gpu, open_gpus
 from clfreq.gpu.simulated import Simulation
 from clfreq.keeper import protocol
 from clfreq.keeper.client import KeeperClient, KeeperGone
-from clfreq.keeper.home import SOCKET, Home
+from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system.folders import state_dir
 
 GPUS = "a100-sxm4-80gb,h200,a10g,rtx-3090,t4,v100-sxm2,gtx-titan-x,quadro-p2000"
@@ -208,7 +208,7 @@ def _bad_message(chance: random.Random, uuid: str) -> bytes:
 def messages(service: Service, scale: float) -> Result:
     """Each comes with the GPU's device file, from a user who may set clocks. Another job holds a lease meanwhile."""
     chance, gpu, total, granted = random.Random(0), service.gpus[0], round(100_000 * scale), 0
-    address = str(Home.open().path / SOCKET)
+    address = str(StateFolder.open().path / SOCKET)
     with contextlib.closing(KeeperClient(start=False)) as other, open(str(gpu.device_file), "r+b") as proof:
         held = other.lease(service.gpus[1], service.tables[1].nearest(900)).clocks
         calls, files = service.setter_calls(), len(os.listdir(f"/proc/{service.process.pid}/fd"))

@@ -15,8 +15,8 @@ import pynvml
 
 from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
-from clfreq.gpu.calls import FastCalls, PlainCalls
-from clfreq.gpu.nvml import NvmlGpu
+from clfreq.gpu.nvidia import NvidiaGpu
+from clfreq.gpu.nvml_calls import FastCalls, PlainCalls
 from clfreq.gpu.simulated import Simulation
 from clfreq.system.folders import simulated_gpus, state_dir
 
@@ -39,8 +39,8 @@ def main() -> None:
     if names := simulated_gpus():
         Simulation(names, state_dir()).gpus[0].blocks_s = 0
     gpu = open_gpus()[0]
-    assert isinstance(gpu, NvmlGpu)
-    fast, plain = gpu.calls, PlainCalls(gpu._handle)
+    assert isinstance(gpu, NvidiaGpu)
+    fast, plain = gpu.nvml.calls, PlainCalls(gpu.nvml.handle)
     if not isinstance(fast, FastCalls):
         raise ControlError("the cffi extension was not built")
     cases: dict[str, list[Callable[[], object]]] = {

@@ -225,6 +225,14 @@ def test_a_journal_of_the_first_format_is_undone(one):
     assert reset()[0] == ["restored"] and simulated.settings()[:5] == (210, 1200, 0, 1500, 6251)
 
 
+def test_the_journal_is_still_written_in_the_first_format(one, connect, monkeypatch):
+    _, gpu = one(A10G)
+    monkeypatch.setenv("CLFREQ_SITE_LOCK", "210,1200")
+    connect().lease(gpu, Clocks(300, 405))
+    written = journals()[0].read_text()
+    assert written == plant(gpu, application_clocks=None).read_text()
+
+
 def test_a_journal_from_another_boot_is_void(one, connect):
     simulated, gpu = one(A10G)
     plant(gpu, boot_id="another")

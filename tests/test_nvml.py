@@ -12,13 +12,13 @@ from support import ROOT, eventually, run, simulate
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
-from clfreq.gpu import Capabilities, Device, GpuError, catalog, identify, match, open_gpus
-from clfreq.gpu.calls import FastCalls, PlainCalls
+from clfreq.gpu import Capabilities, Device, ErrorKind, GpuError, catalog, identify, match, open_gpus
+from clfreq.gpu.nvml_calls import FastCalls, PlainCalls
 from clfreq.gpu.simulated import LIBRARY
-from clfreq.keeper.control import Control
-from clfreq.keeper.home import Home
+from clfreq.keeper.control import ClockControl
 from clfreq.keeper.journal import Journal
-from clfreq.keeper.site import Site
+from clfreq.keeper.site import SiteRules
+from clfreq.keeper.state_folder import StateFolder
 
 OPTIONAL = """GetName GetPciInfo_v3 GetMinorNumber GetArchitecture GetMigMode GetEnforcedPowerLimit GetClockInfo
 GetSupportedMemoryClocks GetSupportedGraphicsClocks GetMaxClockInfo GetApplicationsClock GetDefaultApplicationsClock
@@ -37,7 +37,7 @@ def pair(request, monkeypatch):
     else:
         monkeypatch.setitem(sys.modules, "clfreq.gpu._fast", None)
     (gpu,) = open_gpus()
-    assert isinstance(gpu.calls, FastCalls if request.param == "cffi" else PlainCalls)
+    assert isinstance(gpu.nvml.calls, FastCalls if request.param == "cffi" else PlainCalls)
     return simulated, gpu
 
 
@@ -52,14 +52,14 @@ def test_every_known_gpu_lists_its_own_clocks(monkeypatch):
 
 def test_setters_reach_the_gpu(pair):
     simulated, gpu = pair
-    gpu.lock_core(300, 405)
-    gpu.lock_memory(405)
+    gpu.nvml.lock_core(300, 405)
+    gpu.nvml.lock_memory(405)
     assert gpu.sample()[:2] == (405, 405) and simulated.settings()[:3] == (300, 405, 405)
-    gpu.unlock_core()
-    gpu.unlock_memory()
+    gpu.nvml.unlock_core()
+    gpu.nvml.unlock_memory()
     assert gpu.sample()[:2] == (1710, 6251)
-    gpu.set_application_clocks(Clocks(900, 6251))
-    assert gpu.application_clocks() == (900, 6251) and gpu.application_clocks(default=True) == (1710, 6251)
+    gpu.nvml.set_application_clocks(Clocks(900, 6251))
+    assert gpu.nvml.application_clocks() == (900, 6251) and gpu.nvml.default_application_clocks() == (1710, 6251)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,14 @@ def test_errors_are_translated(pair, status, kind):
     simulated, gpu = pair
     simulated.refuse("SetGpuLockedClocks", status=status)
     with pytest.raises(GpuError) as raised:
-        gpu.lock_core(900, 900)
-    assert raised.value.kind == kind
+        gpu.nvml.lock_core(900, 900)
+    assert raised.value.kind is ErrorKind(kind)
 
 
 def test_a_lost_gpu_says_so(pair):
     simulated, gpu = pair
     simulated.lost = 1
-    for call in (gpu.sample, gpu.energy_j, gpu.unlock_core, gpu.computing_pids, open_gpus):
+    for call in (gpu.sample, gpu.energy_j, gpu.nvml.unlock_core, gpu.computing_pids, open_gpus):
         with pytest.raises(GpuError, match="lost"):
             call()
 
@@ -89,10 +89,10 @@ def test_a_lost_gpu_hides_no_other(monkeypatch):
 def test_success_does_not_mean_that_the_clock_is_reached(pair):
     simulated, gpu = pair
     simulated.cap_mhz = 1200
-    gpu.lock_core(1500, 1500)
+    gpu.nvml.lock_core(1500, 1500)
     assert gpu.sample().core_mhz == 1200
     simulated.settles_s = 1000
-    gpu.lock_core(900, 900)
+    gpu.nvml.lock_core(900, 900)
     assert gpu.sample().core_mhz == 1200
     simulated.settles_at_s = 0
     assert gpu.sample().core_mhz == 900
@@ -134,7 +134,7 @@ def test_capabilities_are_read_when_first_asked_for(pair, found, ceiling):
 
 def test_a_setter_blocks(pair):
     began = time.monotonic()
-    pair[1].lock_core(900, 900)
+    pair[1].nvml.lock_core(900, 900)
     assert pair[0].calls()[0].time_s >= began and pair[0].settles_at_s - began >= pair[0].blocks_s
 
 
@@ -174,14 +174,14 @@ def test_a_library_works_without_any_optional_call(monkeypatch, tmp_path, call, 
     assert not gpu.simulated and not gpu.is_partitioned() and gpu.sample().power_w
     assert gpu.computing_pids() == ([] if "ComputeRunning" in call else [1])
     assert (gpu.energy_j() is None) == ("Energy" in call)
-    control = Control(gpu, Journal(home := Home.open()), Site())
+    control = ClockControl(gpu, Journal(folder := StateFolder.open()), SiteRules())
     control.apply(gpu.table.nearest(900), auto_boost=False)
     assert (simulated.core_mhz, simulated.mem_mhz) == (900, 6251)
     control.apply(gpu.table.pairs[0])
     assert (simulated.core_mhz, simulated.mem_mhz) == control.clocks
     assert (control.clocks.mem_mhz == 405) == ("Supported" not in call and "MemoryLocked" not in call)
     control.restore()
-    home.close()
+    folder.close()
     assert simulated.settings() == found
 
 

@@ -19,7 +19,7 @@ from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
 from clfreq.keeper import protocol
 from clfreq.keeper.client import KeeperClient
-from clfreq.keeper.home import SERVICE_MARK, SOCKET
+from clfreq.keeper.state_folder import SERVICE_MARK, SOCKET
 
 A100, GROUP = "a100-sxm4-80gb", 4242
 A10G_UUID = "GPU-6561bc12-4b7f-54eb-bb42-9f8e7224e16d"

@@ -15,7 +15,7 @@ from clfreq.core.errors import InputError
 from clfreq.gpu import open_gpus
 from clfreq.keeper import install
 from clfreq.keeper.client import KeeperClient
-from clfreq.keeper.site import Site, read_site
+from clfreq.keeper.site import SiteRules, read_site
 
 SAMPLE = ROOT / "tests/samples/clfreq-1.conf"
 SHIPPED = install.PACKAGE / "keeper/clfreq.conf"
@@ -119,18 +119,18 @@ def test_systemd_accepts_the_unit_and_finds_it_confined(tmp_path):
 
 def test_rules_of_the_first_format_are_read():
     uuids = {"gpu-6561bc12-4b7f-54eb-bb42-9f8e7224e16d", "gpu-0a1b2c3d-0000-1111-2222-333344445555"}
-    assert read_site(SAMPLE) == Site(4242, uuids, 600, 1410, 800, 200, (210, 1200))
-    assert read_site(SHIPPED) == Site()
+    assert read_site(SAMPLE) == SiteRules(4242, uuids, 600, 1410, 800, 200, (210, 1200))
+    assert read_site(SHIPPED) == SiteRules()
 
 
 def test_every_example_in_the_shipped_rules_works(tmp_path):
     (tmp_path / "c").write_text(re.sub(r"(?m)^#(?=\w)", "", SHIPPED.read_text()).replace("video", "root"))
-    assert read_site(tmp_path / "c") == Site(0, None, 600, 1410, 800, 500, (210, 1200))
+    assert read_site(tmp_path / "c") == SiteRules(0, None, 600, 1410, 800, 500, (210, 1200))
 
 
 def test_rules_are_read_as_people_write_them(tmp_path):
     (tmp_path / "c").write_text('[clfreq]\r\n  Max-Core-MHz : "1200 MHz" # hot\r\n; old\r\ngroup=root', "utf-16")
-    assert read_site(tmp_path / "c") == Site(group=0, max_core_mhz=1200)
+    assert read_site(tmp_path / "c") == SiteRules(group=0, max_core_mhz=1200)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu import Device, Gpu, match, open_gpus, opencl
 from clfreq.keeper import site
 from clfreq.keeper.client import KeeperClient, KeeperGone
-from clfreq.keeper.home import SERVICE_MARK, Home
 from clfreq.keeper.journal import Journal
+from clfreq.keeper.state_folder import SERVICE_MARK, StateFolder
 from clfreq.system import ranks, spawn
 from clfreq.system.folders import cache_dir
 from clfreq.taps import routes
@@ -169,35 +169,35 @@ def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
     return Check("permission", "fail", detail, f"{_SUDO} serve --install")
 
 
-def _journal(home: Home, keeper: KeeperClient | None) -> Check:
-    reset = "clfreq reset" if home.owner == os.geteuid() else f"{_SUDO} reset"
+def _journal(folder: StateFolder, keeper: KeeperClient | None) -> Check:
+    reset = "clfreq reset" if folder.owner == os.geteuid() else f"{_SUDO} reset"
     try:
         in_use = [uuid for uuid, gpu in keeper.status().items() if gpu["leases"]] if keeper else []
-        if left := [uuid for uuid in Journal(home).left_behind() if uuid not in in_use]:
+        if left := [uuid for uuid in Journal(folder).left_behind() if uuid not in in_use]:
             return Check("journal", "fail", f"clocks were left behind on {', '.join(left)}", reset)
     except ControlError as error:
         return Check("journal", "fail", str(error), f"{_PIP} -U clfreq && {reset}")
-    return Check("journal", "ok", f"nothing was left behind in {home.name}")
+    return Check("journal", "ok", f"nothing was left behind in {folder.name}")
 
 
 def _keeper(gpus: list[Gpu]) -> Iterator[Check]:
     with contextlib.ExitStack() as stack:
         try:
-            home = stack.enter_context(contextlib.closing(Home.open()))
+            folder = stack.enter_context(contextlib.closing(StateFolder.open()))
         except ControlError as error:
             yield Check("journal", "fail", str(error), 'export CLFREQ_STATE_DIR="$(mktemp -d)"')
             return
         keeper, absent = None, Check("service", "note", "none runs, so each job starts a keeper with its own rights")
         try:
             keeper = stack.enter_context(contextlib.closing(KeeperClient(start=False)))
-            yield Check("service", "ok", f"running in {home.name}") if keeper.is_service else absent
+            yield Check("service", "ok", f"running in {folder.name}") if keeper.is_service else absent
         except KeeperGone as error:
             died = Check("service", "fail", str(error), "sudo systemctl restart clfreq")
-            yield died if (home.path / SERVICE_MARK).exists() else absent
+            yield died if (folder.path / SERVICE_MARK).exists() else absent
         except ControlError as error:
             yield Check("service", "fail", str(error), f"{_SUDO} serve --install")
         yield from dict.fromkeys(_permission(gpu, keeper) for gpu in gpus)
-        yield _journal(home, keeper)
+        yield _journal(folder, keeper)
 
 
 def examine() -> Iterator[Check]:

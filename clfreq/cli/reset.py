@@ -13,9 +13,9 @@ from clfreq.core.errors import ControlError, InputError, printable, say
 from clfreq.gpu import Gpu, open_gpus
 from clfreq.keeper import site
 from clfreq.keeper.client import PATIENCE_S, KeeperClient, KeeperGone
-from clfreq.keeper.control import Control
-from clfreq.keeper.home import Home
+from clfreq.keeper.control import ClockControl
 from clfreq.keeper.journal import Journal
+from clfreq.keeper.state_folder import StateFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,12 +34,12 @@ def _named(gpus: list[Gpu], names: str) -> list[str]:
     return [known[name] for name in wanted if name in known]
 
 
-def _directly(gpu: Gpu, home: Home) -> str:
-    rules = site.Site()
+def _directly(gpu: Gpu, folder: StateFolder) -> str:
+    rules = site.SiteRules()
     with contextlib.suppress(InputError):  # only a damaged entry needs the site's lock
         rules = site.read_site()
-    control = Control(gpu, Journal(home), rules)
-    outcome = "left over from another boot" if control.is_clean else "restored"
+    control = ClockControl(gpu, Journal(folder), rules)
+    outcome = "left over from another boot" if control.is_as_found else "restored"
     control.restore()
     return outcome
 
@@ -52,7 +52,7 @@ def _through_keeper(gpu: Gpu) -> str:
     return "in use" if reply["leases"] else "restored"
 
 
-def _reset(gpu: Gpu, home: Home) -> str:
+def _reset(gpu: Gpu, folder: StateFolder) -> str:
     if os.environ.get("CLFREQ_MODE", "").strip().lower() == "observe":
         raise ControlError(f"restoring {gpu.uuid} calls a setter, which CLFREQ_MODE=observe forbids")
     deadline = time.monotonic() + PATIENCE_S
@@ -60,13 +60,15 @@ def _reset(gpu: Gpu, home: Home) -> str:
         try:
             return _through_keeper(gpu)
         except KeeperGone:
-            if home.owner != os.geteuid():
-                raise ControlError(f"only user {home.owner} can undo the journal in {home.name}: use sudo") from None
+            if folder.owner != os.geteuid():
+                raise ControlError(
+                    f"only user {folder.owner} can undo the journal in {folder.name}: use sudo"
+                ) from None
             if time.monotonic() > deadline:
                 raise
-        if (lock := home.try_lock()) is not None:
+        if (lock := folder.try_lock()) is not None:
             try:
-                return _directly(gpu, home)
+                return _directly(gpu, folder)
             finally:
                 os.close(lock)
         time.sleep(0.01)  # a keeper is just starting or leaving
@@ -75,8 +77,8 @@ def _reset(gpu: Gpu, home: Home) -> str:
 def run(args: argparse.Namespace) -> int:
     logging.basicConfig(format="clfreq: %(message)s")
     outcomes: dict[str, str] = {}
-    with contextlib.closing(Home.open()) as home:
-        uuids = Journal(home).uuids()
+    with contextlib.closing(StateFolder.open()) as folder:
+        uuids = Journal(folder).uuids()
         gpus = {gpu.uuid: gpu for gpu in open_gpus()} if uuids else {}
         if uuids and args.gpus is not None:
             uuids = sorted(set(uuids).intersection(_named([*gpus.values()], args.gpus)))
@@ -84,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
             try:
                 if uuid not in gpus:
                     raise ControlError(f"the journal names {uuid}, which NVML does not list")
-                outcomes[uuid] = _reset(gpus[uuid], home)
+                outcomes[uuid] = _reset(gpus[uuid], folder)
             except ControlError as error:
                 outcomes[uuid] = "failed"
                 say(error)

@@ -10,8 +10,8 @@ from typing import Any
 
 from clfreq.gpu import Gpu, GpuError, Sample, open_gpus
 from clfreq.keeper.client import KeeperClient, KeeperGone
-from clfreq.keeper.home import Home
 from clfreq.keeper.journal import Journal
+from clfreq.keeper.state_folder import StateFolder
 
 _KEEPERS = {
     "service": "The service is running.",
@@ -35,11 +35,11 @@ def _describe(gpu: Gpu, kept: dict[str, Any], is_in_journal: bool) -> dict[str, 
 
 def _status() -> dict[str, Any]:
     gpus, keeper, kept = open_gpus(), None, {}
-    with contextlib.closing(Home.open()) as home:
-        before = Journal(home).left_behind()
+    with contextlib.closing(StateFolder.open()) as folder:
+        before = Journal(folder).left_behind()
         with contextlib.suppress(KeeperGone), contextlib.closing(KeeperClient(start=False)) as client:
             keeper, kept = "service" if client.is_service else "job", client.status()
-        stayed = set(before).intersection(Journal(home).left_behind() if before else ())  # leases come and go
+        stayed = set(before).intersection(Journal(folder).left_behind() if before else ())  # leases come and go
     described = [_describe(gpu, kept.get(gpu.uuid, {}), gpu.uuid in stayed) for gpu in gpus]
     return {"format": 1, "keeper": keeper, "gpus": described}
 

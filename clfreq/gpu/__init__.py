@@ -1,4 +1,10 @@
-"""One interface to GPUs, with NVML behind it."""
+"""One interface to GPUs, and a back end for each vendor.
+
+``base`` is the interface: a ``Gpu``, which anyone may read, and its ``Setter``, with which the keeper applies clocks
+and restores a snapshot. NVIDIA's back end is ``nvidia`` and ``nvidia_setter``, over the binding in ``nvml``;
+``simulated`` stands in for the library under that binding. ``opencl`` and ``matching`` find the GPU behind an
+application's device, and ``catalog`` describes GPUs that are not in this machine.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +12,37 @@ import os
 
 from clfreq.core.clocks import ClockTable
 from clfreq.core.errors import ControlError, InputError
-from clfreq.gpu.base import Capabilities, Device, Gpu, GpuError, Sample, match
+from clfreq.gpu.base import Capabilities, ErrorKind, Gpu, GpuError, Sample, Setter, Snapshot
+from clfreq.gpu.matching import Device, match
 from clfreq.gpu.opencl import identify
 from clfreq.system.folders import simulated_gpus, state_dir
 
-__all__ = ["Capabilities", "Device", "Gpu", "GpuError", "Sample", "identify", "local_table", "match", "open_gpus"]
+__all__ = [
+    "Capabilities",
+    "Device",
+    "ErrorKind",
+    "Gpu",
+    "GpuError",
+    "Sample",
+    "Setter",
+    "Snapshot",
+    "identify",
+    "local_table",
+    "match",
+    "open_gpus",
+]
 
 
 def open_gpus() -> list[Gpu]:
     """The GPUs of the library that ``CLFREQ_NVML`` names. Raises ControlError where there is none to be had."""
-    from clfreq.gpu.nvml import open_library
+    from clfreq.gpu.nvidia import open_gpus as open_nvidia
 
     if names := simulated_gpus():
         from clfreq.gpu.simulated import LIBRARY, Simulation
 
         os.environ["_CLFREQ_SIMULATION"] = str(Simulation(names, state_dir()).path)
-        return [*open_library(str(LIBRARY), state_dir())]
-    return [*open_library(os.environ.get("CLFREQ_NVML", "").strip() or "libnvidia-ml.so.1")]
+        return [*open_nvidia(str(LIBRARY), state_dir())]
+    return [*open_nvidia(os.environ.get("CLFREQ_NVML", "").strip() or "libnvidia-ml.so.1")]
 
 
 def local_table() -> ClockTable:

@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.core.errors import ControlError
 
+# What a back end needs in order to put a GPU back, as JSON values. Only that back end understands it. The journal
+# keeps the names "format", "boot_id" and "uuid" for itself, and gives back an empty snapshot for a damaged entry.
+Snapshot = Mapping[str, Any]
+# Writes the GPU's entry in the journal, or removes it for None. Raises ControlError, after which nothing may be set.
+SaveSnapshot = Callable[[Snapshot | None], None]
+CoreRange = tuple[int, int]  # the lowest and the highest core clock, in MHz
+
+
+class ErrorKind(str, Enum):
+    """The values are words of the keeper's protocol. Only after LOST and FAILED may a setter have changed something."""
+
+    UNSUPPORTED = "unsupported"
+    PERMISSION = "permission"
+    INVALID = "invalid"
+    LOST = "lost"
+    FAILED = "failed"
+    REFUSED = "refused"  # by the keeper
+    DROPPED = "dropped"  # by the keeper, which has also hung up
+
 
 class GpuError(ControlError):
-    """``kind`` is unsupported, permission, invalid, lost or failed. Only the last two may have changed something."""
-
-    def __init__(self, kind: str, message: str) -> None:
+    def __init__(self, kind: ErrorKind, message: str) -> None:
         super().__init__(message)
         self.kind = kind
 
@@ -36,8 +54,9 @@ class Capabilities:
 
 
 class Gpu(Protocol):
-    """Queries answer None where the GPU does not support them. Any call may raise GpuError."""
+    """Readings are None where the GPU does not support them. Any call may raise GpuError."""
 
+    vendor: str  # in lower case
     uuid: str
     name: str
     pci: str | None  # domain:bus:device in hexadecimal, as in 0000:3b:00
@@ -46,52 +65,55 @@ class Gpu(Protocol):
 
     @property
     def capabilities(self) -> Capabilities: ...
+
     @property
     def table(self) -> ClockTable: ...
-    @property
-    def memory_is_fixed(self) -> bool: ...
-    def is_partitioned(self) -> bool: ...
+
     def sample(self) -> Sample: ...
+
     def energy_j(self) -> float | None: ...
-    def memory_utilisation(self) -> float | None: ...  # from 0 to 1
-    def computing_pids(self) -> list[int]: ...
-    def application_clocks(self, default: bool = False) -> Clocks | None: ...
-    def auto_boost(self) -> bool | None: ...
-    def lock_core(self, low_mhz: int, high_mhz: int) -> None: ...
-    def unlock_core(self) -> None: ...
-    def lock_memory(self, mem_mhz: int) -> None: ...
-    def unlock_memory(self) -> None: ...
-    def set_application_clocks(self, clocks: Clocks) -> None: ...
-    def set_auto_boost(self, enabled: bool) -> None: ...
+
+    def memory_utilisation(self) -> float | None:
+        """From 0 to 1."""
+
+    def computing_pids(self) -> list[int]:
+        """The processes that have just computed, by the host's PIDs."""
+
+    def is_partitioned(self) -> bool:
+        """Whether it is split into instances that share one clock."""
+
+    def setter(self, left_behind: Snapshot | None, save: SaveSnapshot, site_lock: CoreRange | None) -> Setter:
+        """For the keeper alone. Sets nothing yet.
+
+        ``left_behind`` is what an earlier keeper saved. ``site_lock`` is the site's own range of core clocks, to go
+        back to on a GPU whose settings cannot be read.
+        """
 
 
-@dataclass(frozen=True)
-class Device:
-    """An OpenCL device's identity."""
+class Setter(Protocol):
+    """Changes one GPU's clocks, from one thread at a time. Before each change it saves a snapshot that undoes it."""
 
-    name: str
-    uuid: str | None = None
-    pci: str | None = None
-    index: int = 0  # on its platform
+    clocks: Clocks | None  # as applied; None is stock
 
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """None while the GPU is as it was found."""
 
-def _digits(uuid: str) -> str:
-    return uuid.strip().lower().removeprefix("gpu-").replace("-", "")
+    @property
+    def memory_is_fixed(self) -> bool:
+        """As far as trying has shown."""
 
+    def ceiling(self) -> Clocks:
+        """The highest core and memory clocks that the GPU's settings, as they were found, allow."""
 
-def match(device: Device, gpus: Sequence[Gpu], forced: str | None = None) -> tuple[Gpu, str]:
-    """The device's GPU, and what matched. NVML's order is not OpenCL's, so a real GPU is never matched by index."""
-    if forced:
-        for gpu in gpus:
-            if _digits(gpu.uuid) == _digits(forced):
-                return gpu, "CLFREQ_GPU"
-        raise ControlError(f"CLFREQ_GPU names {forced}, but NVML lists {', '.join(g.uuid for g in gpus) or 'no GPU'}")
-    for gpu in gpus:
-        if device.uuid and _digits(gpu.uuid) == _digits(device.uuid):
-            return gpu, "uuid"
-    for gpu in gpus:
-        if device.pci and gpu.pci == device.pci:
-            return gpu, "pci"
-    if gpus and gpus[0].simulated:
-        return gpus[device.index % len(gpus)], "simulation"
-    raise ControlError(f"no GPU that NVML lists matches the OpenCL device {device.name}")
+    def forget_ceiling(self) -> None:
+        """The site may have changed those settings."""
+
+    def apply(self, clocks: Clocks, auto_boost: bool) -> None:
+        """Sets listed clocks, or only the core clock where the memory clock turns out to be fixed.
+
+        Without ``auto_boost``, a GPU that would rise above them by itself is kept from it until it is restored.
+        """
+
+    def restore(self) -> None:
+        """Takes every step back even if one fails. Then the snapshot stays, and this can be called again."""

@@ -6,7 +6,7 @@ import ctypes
 import struct
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 
-from clfreq.gpu.base import Device
+from clfreq.gpu.matching import Device
 
 _NAME, _EXTENSIONS, _UUID, _PCI_BUS_INFO = 0x102B, 0x1030, 0x106A, 0x410F
 _NV_DOMAIN, _NV_BUS, _NV_SLOT = 0x400A, 0x4008, 0x4009

@@ -13,9 +13,9 @@ from typing import Any
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError, InputError
-from clfreq.gpu import Gpu, GpuError
+from clfreq.gpu import ErrorKind, Gpu, GpuError
 from clfreq.keeper import protocol, site
-from clfreq.keeper.home import SOCKET, Home
+from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system import ranks, spawn
 
 PATIENCE_S = 10.0
@@ -37,13 +37,13 @@ class Grant:
         return all(self.low[i] <= clocks[i] <= self.high[i] for i in (0, 1))
 
 
-def _start_keeper(home: Home) -> None:
-    if (lock := home.try_lock()) is None:  # one is just starting or leaving
+def _start_keeper(folder: StateFolder) -> None:
+    if (lock := folder.try_lock()) is None:  # one is just starting or leaving
         return time.sleep(0.01)
     try:
         site.from_environment()
-        with home.listen(0o600) as listener:
-            fds = [home.fd, listener.fileno()]
+        with folder.listen(0o600) as listener:
+            fds = [folder.fd, listener.fileno()]
             spawn.detach("clfreq.keeper.server", fds, [*fds, lock])
     except (InputError, OSError) as error:
         raise ControlError(f"cannot start the keeper: {error}") from None
@@ -61,25 +61,25 @@ class KeeperClient:
         self.is_service = False
         deadline = time.monotonic() + PATIENCE_S
         try:
-            with contextlib.closing(Home.open()) as home:
-                while not self._connect(home):
+            with contextlib.closing(StateFolder.open()) as folder:
+                while not self._connect(folder):
                     if not start or time.monotonic() > deadline:
-                        raise KeeperGone(f"no keeper answers in {home.name}")
-                    _start_keeper(home)
+                        raise KeeperGone(f"no keeper answers in {folder.name}")
+                    _start_keeper(folder)
         except BaseException:
             self._socket.close()
             raise
 
-    def _connect(self, home: Home) -> bool:
+    def _connect(self, folder: StateFolder) -> bool:
         self._socket.close()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(PATIENCE_S)
         self._allowance = protocol.Allowance(1, 1)  # until the keeper has named the site's rate
         try:
-            self._socket.connect(str(home.path / SOCKET))
+            self._socket.connect(str(folder.path / SOCKET))
             reply = self._ask(op="hello")
         except PermissionError:
-            raise ControlError(f"the keeper in {home.name} serves another user; a service would serve all") from None
+            raise ControlError(f"the keeper in {folder.name} serves another user; a service would serve all") from None
         except (OSError, KeeperGone):
             return False
         self.is_service, self._allowance = reply["service"], protocol.Allowance(reply["requests_per_second"], 1)
@@ -110,7 +110,7 @@ class KeeperClient:
             raise ControlError(f"the keeper speaks version {version} of the protocol, and this job {protocol.VERSION}")
         if "error" in reply:
             advice = " (setting clocks needs root, or `clfreq serve`)" if reply["kind"] == "permission" else ""
-            raise GpuError(reply["kind"], reply["error"] + advice)
+            raise GpuError(ErrorKind(reply["kind"]), reply["error"] + advice)
         return reply
 
     def _about(self, gpu: Gpu, **request: object) -> dict[str, Any]:

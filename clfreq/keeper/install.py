@@ -14,7 +14,7 @@ from pathlib import Path
 
 from clfreq.core.errors import ControlError, InputError
 from clfreq.keeper import site
-from clfreq.keeper.home import is_guarded
+from clfreq.keeper.state_folder import is_guarded
 from clfreq.system.files import write_atomically
 
 PACKAGE = Path(__file__).parent.parent

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import time
 from bisect import bisect_left
@@ -14,13 +15,15 @@ from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu
 from clfreq.keeper.callers import Caller, first_stranger, proves_access
-from clfreq.keeper.control import Control
-from clfreq.keeper.journal import Journal, log
-from clfreq.keeper.site import Site
+from clfreq.keeper.control import ClockControl
+from clfreq.keeper.journal import Journal
+from clfreq.keeper.site import SiteRules
 
 CHECK_EVERY_S = 1.0  # for strangers and lapsed leases, while there is a lease
 RESTORE_TRIES = 3
 LEASES_SHOWN, PIDS_SHOWN = 64, 4  # so that the status of 16 GPUs fits a socket's buffer
+
+logger = logging.getLogger("clfreq")
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,9 @@ class Client:
 class Leases:
     """Of one GPU."""
 
-    def __init__(self, gpu: Gpu, journal: Journal, site: Site, clients: set[Client]) -> None:
+    def __init__(self, gpu: Gpu, journal: Journal, site: SiteRules, clients: set[Client]) -> None:
         self.gpu = gpu
-        self.control = Control(gpu, journal, site)
+        self.control = ClockControl(gpu, journal, site)
         self.held: dict[Client, Lease] = {}
         self._site = site
         self._clients = clients
@@ -66,24 +69,24 @@ class Leases:
         self._look_again()
 
     def _look_again(self) -> None:
-        self.control.look_again()
+        self.control.forget_bounds()
         self._checked_s = -math.inf
 
     def _allows(self, clocks: Clocks) -> bool:
-        low, high = self.control.limits()
+        low, high = self.control.bounds()
         return low.core_mhz <= clocks.core_mhz <= high.core_mhz and low.mem_mhz <= clocks.mem_mhz <= high.mem_mhz
 
     def take(self, client: Client, lease: Lease) -> None:
         if lease.clocks:
             if not self.control.clocks:
-                self.control.look_again()
+                self.control.forget_bounds()
             if lease.clocks.core_mhz not in self.gpu.table.cores.get(lease.clocks.mem_mhz, ()):
                 raise ControlError(f"{self.gpu.name} does not list the clocks {lease.clocks} MHz")
             if not self._allows(lease.clocks):
-                low, high = self.control.limits()
+                low, high = self.control.bounds()
                 raise ControlError(f"the clocks {lease.clocks} MHz are outside this GPU's bounds, {low} to {high}")
         if client not in self.held or self.held[client].clocks != lease.clocks:
-            log.debug("process %d leases %s on %s", client.caller.pid, lease.clocks or "stock", self.gpu.uuid)
+            logger.debug("process %d leases %s on %s", client.caller.pid, lease.clocks or "stock", self.gpu.uuid)
         self.held[client] = lease
         try:
             self._settle()
@@ -93,7 +96,7 @@ class Leases:
 
     def give_back(self, client: Client) -> None:
         if self.held.pop(client, None):
-            log.debug("the lease of process %d on %s has ended", client.caller.pid, self.gpu.uuid)
+            logger.debug("the lease of process %d on %s has ended", client.caller.pid, self.gpu.uuid)
             self._settle_or_restore()
 
     def check(self) -> None:
@@ -112,9 +115,9 @@ class Leases:
             for _ in range(RESTORE_TRIES):
                 with contextlib.suppress(ControlError):
                     self.control.restore()
-                    return log.warning("%s; its leases have ended", error)
+                    return logger.warning("%s; its leases have ended", error)
             if not self._is_stuck:
-                log.error("%s is not as it was found (%s); the journal keeps what to undo", self.gpu.uuid, error)
+                logger.error("%s is not as it was found (%s); the journal keeps what to undo", self.gpu.uuid, error)
             self._is_stuck = True
 
     def _look_for_strangers(self) -> None:
@@ -123,7 +126,7 @@ class Leases:
         stranger = first_stranger(gpu.computing_pids(), governed, gpu.device_file)
         why = f"process {stranger}, which clfreq does not govern, is computing" if stranger else None
         if why and not self._standing_down:
-            log.info("standing down on %s: %s", gpu.uuid, why)
+            logger.info("standing down on %s: %s", gpu.uuid, why)
         self._standing_down, self._checked_s = why, time.monotonic()
 
     def _fastest(self) -> Clocks | None:
@@ -132,7 +135,7 @@ class Leases:
         if not wishes or len(wishes) < len(self.held) or self._standing_down:
             return None
         core_mhz, mem_mhz = max(wishes).core_mhz, max(wish.mem_mhz for wish in wishes)
-        mem_mhz = max(mem_mhz, self.control.limits()[0].mem_mhz)  # it may have turned out to be fixed
+        mem_mhz = max(mem_mhz, self.control.bounds()[0].mem_mhz)  # it may have turned out to be fixed
         cores = self.gpu.table.cores.get(mem_mhz, [core_mhz])
         fastest = Clocks(cores[min(bisect_left(cores, core_mhz), len(cores) - 1)], mem_mhz)
         return fastest if self._allows(fastest) else None
@@ -142,11 +145,11 @@ class Leases:
             self._look_for_strangers()
         if fastest := self._fastest():
             self.control.apply(fastest, all(lease.auto_boost for lease in self.held.values()))
-        elif not self.control.is_clean:
+        elif not self.control.is_as_found:
             self.control.restore()
 
     def grant(self) -> dict[str, Any]:
-        low, high = self.control.limits()
+        low, high = self.control.bounds()
         state = {"clocks": self.control.clocks, "low": low, "high": high, "shared": len(self.held) > 1}
         return {**state, "standing_down": self._standing_down if self.held else None}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import resource
@@ -19,10 +20,10 @@ from clfreq.core.errors import ControlError, printable
 from clfreq.gpu import open_gpus
 from clfreq.keeper import protocol, site
 from clfreq.keeper.callers import Caller
-from clfreq.keeper.home import SOCKET, Home
-from clfreq.keeper.journal import Journal, log
+from clfreq.keeper.journal import Journal
 from clfreq.keeper.leases import CHECK_EVERY_S, Client, Lease, Leases
 from clfreq.keeper.protocol import BadMessage, Request
+from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system.log import start as start_log
 
 CONNECTIONS_PER_USER, CONNECTIONS = 1024, 4096
@@ -31,6 +32,8 @@ FIRST_JOB_S = 5.0
 SLACK = 20  # requests
 COMPLAINTS_PER_MINUTE = 60  # about each user
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+logger = logging.getLogger("clfreq")
 
 
 @dataclass(eq=False)
@@ -54,8 +57,8 @@ def _room_for_connections() -> int:
 class Keeper:
     """For the holder of the folder's lock. Undoes what the journal holds."""
 
-    def __init__(self, home: Home, rules: site.Site, is_service: bool) -> None:
-        self._home, self._rules, self._is_service = home, rules, is_service
+    def __init__(self, folder: StateFolder, rules: site.SiteRules, is_service: bool) -> None:
+        self._folder, self._rules, self._is_service = folder, rules, is_service
         self._selector = selectors.DefaultSelector()
         self._connections: set[Connection] = set()
         self._clients: set[Client] = set()
@@ -66,7 +69,7 @@ class Keeper:
         self.gpus: dict[str, Leases] = {}
         self._unusable: dict[str, str] = {}
         self._broken: str | None = None
-        journal = Journal(home)
+        journal = Journal(folder)
         try:
             gpus = open_gpus()
         except ControlError as error:
@@ -78,10 +81,10 @@ class Keeper:
                 leases = self.gpus[gpu.uuid] = Leases(gpu, journal, rules, self._clients)
             except ControlError as error:
                 self._unusable[gpu.uuid] = str(error)
-                log.error("%s: %s", gpu.uuid, error)
+                logger.error("%s: %s", gpu.uuid, error)
                 continue
-            if not leases.control.is_clean:
-                log.info("undoing what was left behind on %s", gpu.uuid)
+            if not leases.control.is_as_found:
+                logger.info("undoing what was left behind on %s", gpu.uuid)
                 leases.check()
 
     def serve(self, listener: socket.socket) -> None:
@@ -115,7 +118,7 @@ class Keeper:
                 ):  # else it sleeps until spoken to
                     check_s = time.monotonic() + CHECK_EVERY_S
         finally:
-            self._home.remove(SOCKET)
+            self._folder.remove(SOCKET)
             for leases in self.gpus.values():
                 leases.held.clear()
                 leases.check()
@@ -130,7 +133,7 @@ class Keeper:
             self._read(connection)
 
     def _needs_checks(self) -> bool:
-        return any(g.held or not g.control.is_clean for g in self.gpus.values()) or any(
+        return any(g.held or not g.control.is_as_found for g in self.gpus.values()) or any(
             connection.unread for connection in self._connections
         )
 
@@ -213,7 +216,7 @@ class Keeper:
                 leases.give_back(client)
             elif request.op == "reset":  # live leases stay: this only tries a failed restore again
                 leases.check()
-                return {"clean": leases.control.is_clean, "leases": len(leases.held)}
+                return {"clean": leases.control.is_as_found, "leases": len(leases.held)}
             return leases.grant()
         except ControlError as error:
             self._complain(client, f"refused: {error}")
@@ -239,13 +242,13 @@ class Keeper:
             self._minute, self._complaints = minute, Counter()
         self._complaints[client.caller.uid] += 1
         if self._complaints[client.caller.uid] <= COMPLAINTS_PER_MINUTE:
-            log.warning("user %d, process %d %s", client.caller.uid, client.caller.pid, printable(what))
+            logger.warning("user %d, process %d %s", client.caller.uid, client.caller.pid, printable(what))
 
 
 def main() -> None:
     """Started by a job, which has checked the site's variable and hands over the folder, the socket and the lock."""
     start_log("keeper")
-    home_fd, listener_fd = map(int, sys.argv[1:])
-    keeper = Keeper(Home(home_fd), site.from_environment(), is_service=False)
+    folder_fd, listener_fd = map(int, sys.argv[1:])
+    keeper = Keeper(StateFolder(folder_fd), site.from_environment(), is_service=False)
     os.chdir("/")  # it may outlive the job, whose folder must not stay busy
     keeper.serve(socket.socket(fileno=listener_fd))

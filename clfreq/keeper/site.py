@@ -17,7 +17,7 @@ DEFAULT_PATH = Path("/etc/clfreq.conf")
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteRules:
     group: int | None = None  # None allows every user
     gpus: frozenset[str] | None = None  # UUIDs in lower case; None allows all
     min_core_mhz: int = 0
@@ -59,7 +59,7 @@ _PARSERS = {"group": _group, "gpus": _gpus, "site_lock": _lock} | dict.fromkeys(
 )
 
 
-def _parse(settings: dict[str, str], where: object) -> Site:
+def _parse(settings: dict[str, str], where: object) -> SiteRules:
     values: dict[str, Any] = {}
     for key, text in settings.items():
         if key not in _PARSERS:
@@ -68,7 +68,7 @@ def _parse(settings: dict[str, str], where: object) -> Site:
             values[key] = _PARSERS[key](text.strip("\"'"))
         except ValueError as error:
             raise InputError(f"{where}: {key} = {text!r} {error}") from None
-    site = Site(**values)
+    site = SiteRules(**values)
     if site.min_core_mhz > site.max_core_mhz or not site.requests_per_second:
         raise InputError(f"{where}: these settings allow no request at all")
     return site
@@ -78,12 +78,12 @@ def _environment() -> dict[str, str]:
     return {"site_lock": lock} if (lock := os.environ.get("CLFREQ_SITE_LOCK", "").strip()) else {}
 
 
-def from_environment() -> Site:
+def from_environment() -> SiteRules:
     """For a keeper that a job started, which serves its own user alone."""
     return _parse({"requests_per_second": "100000", **_environment()}, "CLFREQ_SITE_LOCK")
 
 
-def read_site(path: Path | None = None) -> Site:
+def read_site(path: Path | None = None) -> SiteRules:
     """Lines of ``key = value``; ``#`` starts a comment, and section headers are passed over.
 
     Without a path, the site's own file, which need not exist.

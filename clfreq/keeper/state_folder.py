@@ -20,7 +20,7 @@ def is_guarded(status: os.stat_result) -> bool:
     return not status.st_mode & 0o002 and (not status.st_mode & 0o020 or status.st_gid == status.st_uid)
 
 
-class Home:
+class StateFolder:
     """Reached through an open descriptor, so that the folder cannot be swapped and its path can be of any length."""
 
     def __init__(self, fd: int) -> None:
@@ -30,24 +30,24 @@ class Home:
         self.owner = os.fstat(fd).st_uid
 
     @classmethod
-    def open(cls, service: bool = False) -> Home:
+    def open(cls, service: bool = False) -> StateFolder:
         """In a folder that others can write to, jobs get a subfolder of their own and the service refuses."""
-        folder = state_dir()
+        path = state_dir()
         try:
-            folder.parent.mkdir(0o755, parents=True, exist_ok=True)
-            folder.mkdir(0o755, exist_ok=True)
-            if not service and not is_guarded(folder.stat()):
-                folder /= f"user-{os.geteuid()}"
-                folder.mkdir(0o755, exist_ok=True)
-            home = cls(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            path.parent.mkdir(0o755, parents=True, exist_ok=True)
+            path.mkdir(0o755, exist_ok=True)
+            if not service and not is_guarded(path.stat()):
+                path /= f"user-{os.geteuid()}"
+                path.mkdir(0o755, exist_ok=True)
+            opened = cls(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
         except OSError as error:
-            raise ControlError(f"cannot use the state folder {folder}: {error.strerror}") from None
-        chosen = "CLFREQ_STATE_DIR" in os.environ and folder == state_dir()
-        owned = home.owner == os.geteuid() or (not service and (home.owner == 0 or chosen))
-        if not owned or not is_guarded(os.fstat(home.fd)):
-            home.close()
-            raise ControlError(f"another user owns or can write to the state folder {folder}")
-        return home
+            raise ControlError(f"cannot use the state folder {path}: {error.strerror}") from None
+        chosen = "CLFREQ_STATE_DIR" in os.environ and path == state_dir()
+        owned = opened.owner == os.geteuid() or (not service and (opened.owner == 0 or chosen))
+        if not owned or not is_guarded(os.fstat(opened.fd)):
+            opened.close()
+            raise ControlError(f"another user owns or can write to the state folder {path}")
+        return opened
 
     def close(self) -> None:
         os.close(self.fd)
