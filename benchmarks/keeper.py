@@ -28,10 +28,10 @@ from typing import Any
 from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu, open_gpus
 from clfreq.gpu.simulated import Simulation
-from clfreq.keeper import protocol
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system.folders import state_dir
+from clfreq.wire import keeper as wire
 
 GPUS = "a100-sxm4-80gb,h200,a10g,rtx-3090,t4,v100-sxm2,gtx-titan-x,quadro-p2000"
 CLIENTS, GROUP, NOBODY = 64, 4242, 65534
@@ -151,6 +151,12 @@ def _vitals(pid: int) -> dict[str, int]:
     return {key: int(value) for key, value in re.findall(r"(\w+):\s+(\d+)", Path(f"/proc/{pid}/status").read_text())}
 
 
+def _wakeups(pid: int) -> int:
+    """Of all its threads."""
+    vitals = [_vitals(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
+    return sum(thread["voluntary_ctxt_switches"] + thread["nonvoluntary_ctxt_switches"] for thread in vitals)
+
+
 def cost(service: Service, scale: float) -> Result:
     """Peak memory after 64 clients have leased, and wake-ups while they stay connected with no lease."""
     with contextlib.ExitStack() as stack:
@@ -159,11 +165,11 @@ def cost(service: Service, scale: float) -> Result:
             keeper.lease(gpu, keeper.open(gpu).high if number % 8 in (0, 1, 6) else None)
             keeper.release(gpu)
         time.sleep(2.5)
-        before = _vitals(service.process.pid)
+        before = _wakeups(service.process.pid)
         time.sleep(idle_s := 10 * scale)
-        after = _vitals(service.process.pid)
-    wakeups = sum(after[key] - before[key] for key in after if key.endswith("ctxt_switches"))
-    return {"peak_mb": round(after["VmHWM"] / 1024, 1), "idle_s": idle_s, "wakeups": wakeups, "ok": not wakeups}
+        wakeups = _wakeups(service.process.pid) - before
+    peak_mb = round(_vitals(service.process.pid)["VmHWM"] / 1024, 1)
+    return {"peak_mb": peak_mb, "idle_s": idle_s, "wakeups": wakeups, "ok": not wakeups}
 
 
 _WRONG: dict[str, list[Any]] = {
@@ -190,7 +196,7 @@ _WRONG: dict[str, list[Any]] = {
 
 def _bad_message(chance: random.Random, uuid: str) -> bytes:
     """Most are a lease that would be granted, but for one flaw."""
-    good = {"v": protocol.VERSION, "op": "lease", "gpu": uuid, "clocks": [900, 1593], "pids": [1]}
+    good = {"v": wire.VERSION, "op": "lease", "gpu": uuid, "clocks": [900, 1593], "pids": [1]}
     line, key = json.dumps(good).encode(), chance.choice([*_WRONG])
     makers: list[tuple[int, Callable[[], bytes]]] = [
         (45, lambda: json.dumps({**good, key: chance.choice(_WRONG[key])}).encode() + b"\n"),
@@ -199,7 +205,7 @@ def _bad_message(chance: random.Random, uuid: str) -> bytes:
         (10, lambda: line[: chance.randrange(len(line))] + b"\n"),
         (10, lambda: line[: chance.randrange(1, len(line) + 1)]),
         (2, lambda: (line + b"\n") * chance.randrange(2, 50)),
-        (2, lambda: line + b" " * chance.randrange(protocol.MAX_LINE_BYTES, 100_000) + b"\n"),
+        (2, lambda: line + b" " * chance.randrange(wire.MAX_REQUEST_BYTES, 100_000) + b"\n"),
         (1, lambda: chance.choice([b"[", b'{"a":', b"9"]) * 3000 + b"\n"),
     ]
     return chance.choices([make for _, make in makers], [weight for weight, _ in makers])[0]()

@@ -17,9 +17,9 @@ from support import CLFREQ, ROOT, eventually, run
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
-from clfreq.keeper import protocol
 from clfreq.keeper.client import KeeperClient
 from clfreq.keeper.state_folder import SERVICE_MARK, SOCKET
+from clfreq.wire import keeper as wire
 
 A100, GROUP = "a100-sxm4-80gb", 4242
 A10G_UUID = "GPU-6561bc12-4b7f-54eb-bb42-9f8e7224e16d"
@@ -143,7 +143,7 @@ def test_a_job_keeps_to_the_rate_and_a_flood_is_dropped(serve):
             keeper.status()
     with connect(service) as flood:
         for _ in range(100_000):
-            flood.sendall(protocol.encode(op="hello"))
+            flood.sendall(wire.encode(wire.Hello()))
             if "error" in (reply := json.loads(flood.recv(1000))):
                 break
     assert "40 requests a second" in reply["error"]
@@ -155,7 +155,7 @@ def test_stalled_clients_are_dropped_and_hold_nobody_up(serve):
         half.sendall(b'{"v": 1, "op"')
         with pytest.raises(ConnectionError):
             for _ in range(100_000):
-                deaf.sendall(protocol.encode(op="status"))
+                deaf.sendall(wire.encode(wire.Status()))
                 keeper.lease(gpu, LOW)  # by whose answer the keeper has read the other request
                 keeper.status()
         assert b"half-sent" in half.recv(1000)
@@ -183,12 +183,12 @@ def test_one_users_many_connections_take_one_turn(serve):
             other = stack.enter_context(connect(service))
         finally:
             os.seteuid(0)
-        other.sendall(protocol.encode(op="hello"))
+        other.sendall(wire.encode(wire.Hello()))
         other.recv(1000)  # so all have been accepted
         service.process.send_signal(signal.SIGSTOP)
         eventually(lambda: is_stopped(service.process.pid))
         for connection in (*crowd, other):
-            connection.sendall(protocol.encode(op="open", gpu=gpu.uuid))  # refused, and so logged, for lack of proof
+            connection.sendall(wire.encode(wire.Open(gpu.uuid)))  # refused, and so logged, for lack of proof
         service.process.send_signal(signal.SIGCONT)
         for connection in (*crowd, other):
             connection.recv(1000)
@@ -199,22 +199,20 @@ def test_only_the_opened_device_file_is_proof(serve):
     service, (gpu, other) = serve(names=f"{A100},{A100}"), open_gpus()
     for path, flags in ((gpu.device_file, os.O_PATH), (gpu.device_file, os.O_RDONLY), (other.device_file, os.O_RDWR)):
         with connect(service) as connection:
-            socket.send_fds(
-                connection, [protocol.encode(op="lease", gpu=gpu.uuid, clocks=LOW)], [fd := os.open(path, flags)]
-            )
+            socket.send_fds(connection, [wire.encode(wire.Lease(gpu.uuid, LOW))], [fd := os.open(path, flags)])
             os.close(fd)
             assert b"not this job's GPU" in connection.recv(1000)
 
 
 def test_a_job_of_another_version_is_told_the_services(serve):
     with connect(serve()) as connection:
-        connection.sendall(json.dumps({"v": protocol.VERSION + 1, "op": "hello"}).encode() + b"\n")
+        connection.sendall(json.dumps({"v": wire.VERSION + 1, "op": "hello"}).encode() + b"\n")
         reply = json.loads(connection.recv(1000))
-    assert reply["v"] == protocol.VERSION and "version" in reply["error"]
+    assert reply["v"] == wire.VERSION and "version" in reply["error"]
 
 
-@pytest.mark.parametrize(("row", "scale"), [("kills", 0.02), ("messages", 0.02)])
-def test_kills_and_bad_messages_leave_no_clock_changed(row, scale):
+@pytest.mark.parametrize(("row", "scale"), [("kills", 0.02), ("messages", 0.02), ("cost", 0.15)])
+def test_kills_and_bad_messages_leave_no_clock_changed_and_an_idle_service_sleeps(row, scale):
     done = run([sys.executable, ROOT / "benchmarks/keeper.py", row, "--scale", scale], None)
     assert done.returncode == 0 and json.loads(done.stdout)["ok"], done
 
@@ -284,7 +282,7 @@ def test_a_job_in_a_container_is_no_stranger_to_itself(serve, keeper):
 
 
 @needs_root
-@pytest.mark.parametrize("version", [protocol.VERSION - 1, protocol.VERSION + 1])
+@pytest.mark.parametrize("version", [wire.VERSION - 1, wire.VERSION + 1])
 def test_a_job_runs_on_beside_a_service_of_another_version(serve, version):
     service = serve(start=False)
 

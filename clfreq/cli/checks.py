@@ -172,7 +172,7 @@ def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
 def _journal(folder: StateFolder, keeper: KeeperClient | None) -> Check:
     reset = "clfreq reset" if folder.owner == os.geteuid() else f"{_SUDO} reset"
     try:
-        in_use = [uuid for uuid, gpu in keeper.status().items() if gpu["leases"]] if keeper else []
+        in_use = [uuid for uuid, gpu in keeper.status().items() if gpu.leases] if keeper else []
         if left := [uuid for uuid in Journal(folder).left_behind() if uuid not in in_use]:
             return Check("journal", "fail", f"clocks were left behind on {', '.join(left)}", reset)
     except ControlError as error:

@@ -47,9 +47,9 @@ def _directly(gpu: Gpu, folder: StateFolder) -> str:
 def _through_keeper(gpu: Gpu) -> str:
     with contextlib.closing(KeeperClient(start=False)) as keeper:
         reply = keeper.reset(gpu)
-    if not reply["clean"] and not reply["leases"]:
+    if not reply.clean and not reply.leases:
         raise ControlError(f"the keeper cannot restore {gpu.uuid}")
-    return "in use" if reply["leases"] else "restored"
+    return "in use" if reply.leases else "restored"
 
 
 def _reset(gpu: Gpu, folder: StateFolder) -> str:

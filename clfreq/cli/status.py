@@ -12,6 +12,7 @@ from clfreq.gpu import Gpu, GpuError, Sample, open_gpus
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.state_folder import StateFolder
+from clfreq.wire.keeper import GpuStatus
 
 _KEEPERS = {
     "service": "The service is running.",
@@ -24,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _describe(gpu: Gpu, kept: dict[str, Any], is_in_journal: bool) -> dict[str, Any]:
+def _describe(gpu: Gpu, kept: GpuStatus, is_in_journal: bool) -> dict[str, Any]:
     sample = Sample(None, None, None)
     with contextlib.suppress(GpuError):
         sample = gpu.sample()
     identity = {"uuid": gpu.uuid, "name": gpu.name, "simulated": gpu.simulated}
-    state = {"set": None, "leases": [], "standing_down": None, **kept}
-    return {**identity, **sample._asdict(), **state, "left_behind": is_in_journal and not state["set"]}
+    is_left_behind = is_in_journal and not kept.clocks and not kept.leases
+    return {**identity, **sample._asdict(), **kept.to_json(), "left_behind": is_left_behind}
 
 
 def _status() -> dict[str, Any]:
@@ -40,7 +41,7 @@ def _status() -> dict[str, Any]:
         with contextlib.suppress(KeeperGone), contextlib.closing(KeeperClient(start=False)) as client:
             keeper, kept = "service" if client.is_service else "job", client.status()
         stayed = set(before).intersection(Journal(folder).left_behind() if before else ())  # leases come and go
-    described = [_describe(gpu, kept.get(gpu.uuid, {}), gpu.uuid in stayed) for gpu in gpus]
+    described = [_describe(gpu, kept.get(gpu.uuid, GpuStatus()), gpu.uuid in stayed) for gpu in gpus]
     return {"format": 1, "keeper": keeper, "gpus": described}
 
 

@@ -33,8 +33,11 @@ class Caller:
 
 def proves_access(fd: int, device_file: Path) -> bool:
     """Whether this descriptor is the GPU's device file, really opened: O_PATH passes the devices cgroup unchecked."""
-    given, wanted = os.fstat(fd), device_file.stat()
-    if fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_PATH | os.O_ACCMODE) != os.O_RDWR:
+    try:
+        given, wanted, flags = os.fstat(fd), device_file.stat(), fcntl.fcntl(fd, fcntl.F_GETFL)
+    except OSError:  # as for a file on a user's own FUSE mount
+        return False
+    if flags & (os.O_PATH | os.O_ACCMODE) != os.O_RDWR:
         return False
     if stat.S_ISCHR(wanted.st_mode):  # a container has its own node for the same device
         return stat.S_ISCHR(given.st_mode) and given.st_rdev == wanted.st_rdev

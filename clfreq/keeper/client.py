@@ -3,38 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu import ErrorKind, Gpu, GpuError
-from clfreq.keeper import protocol, site
+from clfreq.keeper import site
+from clfreq.keeper.allowance import Allowance
 from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system import ranks, spawn
+from clfreq.wire import keeper as wire
+from clfreq.wire.keeper import Grant
+
+__all__ = ["PATIENCE_S", "Grant", "KeeperClient", "KeeperGone"]
 
 PATIENCE_S = 10.0
 
 
 class KeeperGone(ControlError):
-    pass
+    """No keeper answers. The client is of no further use."""
 
 
-@dataclass(frozen=True)
-class Grant:
-    clocks: Clocks | None  # in force, which another job's faster wish can decide; None is stock
-    low: Clocks  # the bounds of what may be asked for
-    high: Clocks
-    shared: bool
-    standing_down: str | None
-
-    def allows(self, clocks: Clocks) -> bool:
-        return all(self.low[i] <= clocks[i] <= self.high[i] for i in (0, 1))
+def _error_of(refusal: wire.Refusal) -> GpuError:
+    kind = next((known for known in ErrorKind if known.value == refusal.kind), ErrorKind.FAILED)
+    advice = " (setting clocks needs root, or `clfreq serve`)" if kind is ErrorKind.PERMISSION else ""
+    return GpuError(kind, f"{refusal.error}{advice}")
 
 
 def _start_keeper(folder: StateFolder) -> None:
@@ -52,7 +49,10 @@ def _start_keeper(folder: StateFolder) -> None:
 
 
 class KeeperClient:
-    """Connects to the state folder's keeper, and starts one if there is none. Raises ControlError."""
+    """Connects to the state folder's keeper, and starts one if there is none. Raises ControlError.
+
+    It serves one thread and one request at a time, so GPUs that must not wait for each other need a client each.
+    """
 
     def __init__(self, start: bool = True) -> None:
         self.pids: Sequence[int] = [os.getpid()]  # the processes whose use of a GPU is ours
@@ -74,46 +74,48 @@ class KeeperClient:
         self._socket.close()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(PATIENCE_S)
-        self._allowance = protocol.Allowance(1, 1)  # until the keeper has named the site's rate
+        self._allowance = Allowance(1, 1)  # until the keeper has named the site's rate
         try:
             self._socket.connect(str(folder.path / SOCKET))
-            reply = self._ask(op="hello")
+            welcome = self._ask(wire.Hello(), wire.Welcome)
         except PermissionError:
             raise ControlError(f"the keeper in {folder.name} serves another user; a service would serve all") from None
         except (OSError, KeeperGone):
             return False
-        self.is_service, self._allowance = reply["service"], protocol.Allowance(reply["requests_per_second"], 1)
+        self.is_service, self._allowance = welcome.service, Allowance(welcome.requests_per_second, 1)
         return True
 
-    def _ask(self, fds: Sequence[int] = (), **request: object) -> dict[str, Any]:
-        if early_s := self._allowance.take():
-            time.sleep(early_s)
-        line, message = b"", protocol.encode(pids=self.pids[: protocol.MAX_PIDS], **request)
+    def _exchange(self, message: bytes, fds: Sequence[int]) -> bytes:
+        line = b""
         try:
             with contextlib.suppress(BrokenPipeError):  # a keeper that has hung up may have said why
-                socket.send_fds(self._socket, [message], fds) if fds else self._socket.sendall(message)
+                if fds:
+                    socket.send_fds(self._socket, [message], fds)
+                else:
+                    self._socket.sendall(message)
             while not line.endswith(b"\n"):
                 if not (data := self._socket.recv(1 << 16)):
                     raise ConnectionError
                 line += data
         except OSError as error:
             self._socket.close()
-            raise KeeperGone(
-                "the keeper " + ("does not answer" if isinstance(error, TimeoutError) else "died")
-            ) from None
+            what = "does not answer" if isinstance(error, TimeoutError) else "died"
+            raise KeeperGone(f"the keeper {what}") from None
+        return line
+
+    def _ask(self, request: wire.Request, expected: type[wire.R], fds: Sequence[int] = ()) -> wire.R:
+        if early_s := self._allowance.take():
+            time.sleep(early_s)
+        line = self._exchange(wire.encode(replace(request, pids=self.pids[: wire.MAX_PIDS])), fds)
         try:
-            reply: dict[str, Any] = json.loads(line)
-            version = reply["v"]
-        except (ValueError, KeyError, TypeError):
-            version = "unknown"
-        if version != protocol.VERSION:
-            raise ControlError(f"the keeper speaks version {version} of the protocol, and this job {protocol.VERSION}")
-        if "error" in reply:
-            advice = " (setting clocks needs root, or `clfreq serve`)" if reply["kind"] == "permission" else ""
-            raise GpuError(ErrorKind(reply["kind"]), reply["error"] + advice)
+            reply = wire.decode_reply(line, expected)
+        except wire.BadMessage as error:
+            raise ControlError(str(error)) from None
+        if isinstance(reply, wire.Refusal):
+            raise _error_of(reply)
         return reply
 
-    def _about(self, gpu: Gpu, **request: object) -> dict[str, Any]:
+    def _ask_about(self, gpu: Gpu, request: wire.GpuRequest, expected: type[wire.R]) -> wire.R:
         """The first request about a GPU carries its open device file, as proof that the job may use it."""
         with contextlib.ExitStack() as stack:
             fds = []
@@ -121,34 +123,32 @@ class KeeperClient:
                 with contextlib.suppress(OSError):
                     fds.append(os.open(gpu.device_file, os.O_RDWR))
                     stack.callback(os.close, fds[0])
-            reply = self._ask(fds, gpu=gpu.uuid, **request)
+            reply = self._ask(request, expected, fds)
         self._opened.add(gpu.uuid)
         return reply
 
-    def _grant(self, gpu: Gpu, **request: object) -> Grant:
+    def _grant(self, gpu: Gpu, request: wire.GpuRequest) -> Grant:
         if gpu.uuid not in self._opened and ranks.slurm_sets_clocks():
             raise ControlError("Slurm's --gpu-freq is setting the clocks")
-        reply = self._about(gpu, **request)
-        clocks = Clocks(*reply["clocks"]) if reply["clocks"] else None
-        return Grant(clocks, Clocks(*reply["low"]), Clocks(*reply["high"]), reply["shared"], reply["standing_down"])
+        return self._ask_about(gpu, request, Grant)
 
     def open(self, gpu: Gpu) -> Grant:
         """Sets nothing: finds out whether, and within which bounds, this job may lease the GPU."""
-        return self._grant(gpu, op="open")
+        return self._grant(gpu, wire.Open(gpu.uuid))
 
     def lease(self, gpu: Gpu, clocks: Clocks | None, auto_boost: bool = True, lasts_s: float | None = None) -> Grant:
         """Returns once the clocks are set. None asks that the GPU stay at stock, whatever other jobs want."""
-        return self._grant(gpu, op="lease", clocks=clocks, auto_boost=auto_boost, lasts_s=lasts_s)
+        return self._grant(gpu, wire.Lease(gpu.uuid, clocks, auto_boost, lasts_s))
 
     def release(self, gpu: Gpu) -> Grant:
-        return self._grant(gpu, op="release")
+        return self._grant(gpu, wire.Release(gpu.uuid))
 
-    def reset(self, gpu: Gpu) -> dict[str, Any]:
-        return self._about(gpu, op="reset")
+    def reset(self, gpu: Gpu) -> wire.ResetOutcome:
+        return self._ask_about(gpu, wire.Reset(gpu.uuid), wire.ResetOutcome)
 
-    def status(self) -> dict[str, Any]:
-        gpus: dict[str, Any] = self._ask(op="status")["gpus"]
-        return gpus
+    def status(self) -> dict[str, wire.GpuStatus]:
+        """By UUID."""
+        return self._ask(wire.Status(), wire.Overview).gpus
 
     def fileno(self) -> int:
         """Readable between requests only if the keeper has gone."""

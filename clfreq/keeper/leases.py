@@ -7,17 +7,18 @@ import logging
 import math
 import time
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
-from clfreq.gpu import Gpu
+from clfreq.gpu import ErrorKind, Gpu, GpuError
 from clfreq.keeper.callers import Caller, first_stranger, proves_access
 from clfreq.keeper.control import ClockControl
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.site import SiteRules
+from clfreq.wire import keeper as wire
 
 CHECK_EVERY_S = 1.0  # for strangers and lapsed leases, while there is a lease
 RESTORE_TRIES = 3
@@ -27,83 +28,129 @@ logger = logging.getLogger("clfreq")
 
 
 @dataclass(frozen=True)
-class Lease:
-    clocks: Clocks | None  # None asks for stock, which is faster than any lock
+class HeldLease:
+    clocks: Clocks | None  # None asks for stock, which is faster than any clocks
     auto_boost: bool
-    lapses_s: float
+    lapses_at_s: float
 
 
 @dataclass(eq=False)
 class Client:
     caller: Caller
-    pids: list[int] = field(default_factory=list)  # of the processes that it governs
-    admitted: set[str] = field(default_factory=set)
+    pids: Sequence[int] = ()  # of the processes that it governs; replaced whole, since the GPUs' threads read it
 
 
 class Leases:
-    """Of one GPU."""
+    """Of one GPU, and for that GPU's thread alone, except that any thread may read ``status``."""
 
-    def __init__(self, gpu: Gpu, journal: Journal, site: SiteRules, clients: set[Client]) -> None:
+    def __init__(self, gpu: Gpu, journal: Journal, rules: SiteRules) -> None:
         self.gpu = gpu
-        self.control = ClockControl(gpu, journal, site)
-        self.held: dict[Client, Lease] = {}
-        self._site = site
-        self._clients = clients
+        self.status = wire.GpuStatus()
+        self._control = ClockControl(gpu, journal, rules)
+        self._rules = rules
+        self._admitted: set[Client] = set()
+        self._held: dict[Client, HeldLease] = {}
         self._standing_down: str | None = None
-        self._checked_s = -math.inf
-        self._is_stuck = False
+        self._looked_for_strangers_s = -math.inf
+        self._is_stuck = False  # whether a failed restore has been logged
 
-    def admit(self, client: Client, proof: int | None) -> None:
-        """Raises unless this client may lease the GPU. ``proof`` is a descriptor that came with the request."""
-        gpu, site, caller = self.gpu, self._site, client.caller
-        if site.gpus is not None and gpu.uuid.lower() not in site.gpus:
+    @property
+    def needs_checks(self) -> bool:
+        return bool(self._held) or not self._control.is_as_found
+
+    def recover(self) -> None:
+        if not self._control.is_as_found:
+            logger.info("undoing what was left behind on %s", self.gpu.uuid)
+            self.check()
+
+    def answer(self, client: Client, request: wire.GpuRequest, proof: int | None) -> wire.Reply:
+        """``proof`` is the descriptor that came with the request."""
+        try:
+            if client not in self._admitted:
+                self._admit(client, proof)
+            if isinstance(request, wire.Lease):
+                self._take(client, request)
+            elif isinstance(request, wire.Release):
+                self._give_back(client)
+            elif isinstance(request, wire.Reset):
+                self.check()
+                return wire.ResetOutcome(self._control.is_as_found, len(self._held))
+            low, high = self._control.bounds()
+            return wire.Grant(self._control.clocks, low, high, len(self._held) > 1, self.status.standing_down)
+        except ControlError as error:
+            kind = error.kind if isinstance(error, GpuError) else ErrorKind.REFUSED
+            return wire.Refusal(str(error), kind.value)
+
+    def dismiss(self, client: Client) -> None:
+        """Its connection has ended."""
+        self._admitted.discard(client)
+        self._give_back(client)
+
+    def check(self) -> None:
+        """Take in lapsed leases, strangers and the site's own changes, and try a failed restore again."""
+        for client, lease in list(self._held.items()):
+            if lease.lapses_at_s <= time.monotonic():
+                logger.debug("the lease of process %d on %s has lapsed", client.caller.pid, self.gpu.uuid)
+                del self._held[client]
+        self._look_again()
+        self._settle_or_restore()
+
+    def end_all(self) -> None:
+        self._held.clear()
+        self._settle_or_restore()
+
+    def _admit(self, client: Client, proof: int | None) -> None:
+        """Raises unless this client may lease the GPU."""
+        gpu, rules, caller = self.gpu, self._rules, client.caller
+        if not rules.serves(gpu.uuid):
             raise ControlError(f"this site does not let clfreq control {gpu.uuid}")
-        if caller.uid != 0 and site.group is not None and site.group not in caller.groups:
+        if caller.uid != 0 and rules.group is not None and rules.group not in caller.groups:
             raise ControlError(f"user {caller.uid} is not in the group that may set clocks here")
         node = gpu.device_file
         if node and node.exists() and (proof is None or not proves_access(proof, node)):
             raise ControlError(f"{gpu.uuid} is not this job's GPU: it cannot open {node}")
         if gpu.is_partitioned():
-            raise ControlError(f"{gpu.name} is in MIG mode, where all instances share one clock")
-        client.admitted.add(gpu.uuid)
+            raise ControlError(f"{gpu.name} is split into instances (MIG or the like), which all share one clock")
+        self._admitted.add(client)
         self._look_again()
 
     def _look_again(self) -> None:
-        self.control.forget_bounds()
-        self._checked_s = -math.inf
+        self._control.forget_bounds()
+        self._looked_for_strangers_s = -math.inf
 
     def _allows(self, clocks: Clocks) -> bool:
-        low, high = self.control.bounds()
+        low, high = self._control.bounds()
         return low.core_mhz <= clocks.core_mhz <= high.core_mhz and low.mem_mhz <= clocks.mem_mhz <= high.mem_mhz
 
-    def take(self, client: Client, lease: Lease) -> None:
-        if lease.clocks:
-            if not self.control.clocks:
-                self.control.forget_bounds()
-            if lease.clocks.core_mhz not in self.gpu.table.cores.get(lease.clocks.mem_mhz, ()):
-                raise ControlError(f"{self.gpu.name} does not list the clocks {lease.clocks} MHz")
-            if not self._allows(lease.clocks):
-                low, high = self.control.bounds()
-                raise ControlError(f"the clocks {lease.clocks} MHz are outside this GPU's bounds, {low} to {high}")
-        if client not in self.held or self.held[client].clocks != lease.clocks:
-            logger.debug("process %d leases %s on %s", client.caller.pid, lease.clocks or "stock", self.gpu.uuid)
-        self.held[client] = lease
+    def _check_wish(self, clocks: Clocks) -> None:
+        if not self._control.clocks:
+            self._control.forget_bounds()
+        if clocks.core_mhz not in self.gpu.table.cores.get(clocks.mem_mhz, ()):
+            raise ControlError(f"{self.gpu.name} does not list the clocks {clocks} MHz")
+        if not self._allows(clocks):
+            low, high = self._control.bounds()
+            raise ControlError(f"the clocks {clocks} MHz are outside this GPU's bounds, {low} to {high}")
+
+    def _take(self, client: Client, request: wire.Lease) -> None:
+        if request.clocks:
+            self._check_wish(request.clocks)
+        before = self._held.get(client)
+        lapses_at_s = time.monotonic() + (request.lasts_s or math.inf)
+        self._held[client] = HeldLease(request.clocks, request.auto_boost, lapses_at_s)
+        if not before or before.clocks != request.clocks:
+            logger.debug("process %d leases %s on %s", client.caller.pid, request.clocks or "stock", self.gpu.uuid)
+            self._publish()  # or, while a setter blocks, its entry in the journal would look left behind
         try:
             self._settle()
         except ControlError:
-            self.give_back(client)
+            self._give_back(client)
             raise
+        self._publish()
 
-    def give_back(self, client: Client) -> None:
-        if self.held.pop(client, None):
+    def _give_back(self, client: Client) -> None:
+        if self._held.pop(client, None):
             logger.debug("the lease of process %d on %s has ended", client.caller.pid, self.gpu.uuid)
             self._settle_or_restore()
-
-    def check(self) -> None:
-        """Take in lapsed leases, strangers and the site's own changes, and try a failed restore again."""
-        self.held = {client: lease for client, lease in self.held.items() if lease.lapses_s > time.monotonic()}
-        self._look_again()
-        self._settle_or_restore()
 
     def _settle_or_restore(self) -> None:
         """If the GPU cannot be brought in line with the leases, nobody keeps one."""
@@ -111,55 +158,51 @@ class Leases:
             self._settle()
             self._is_stuck = False
         except ControlError as error:
-            self.held.clear()
-            for _ in range(RESTORE_TRIES):
-                with contextlib.suppress(ControlError):
-                    self.control.restore()
-                    return logger.warning("%s; its leases have ended", error)
-            if not self._is_stuck:
-                logger.error("%s is not as it was found (%s); the journal keeps what to undo", self.gpu.uuid, error)
-            self._is_stuck = True
+            self._held.clear()
+            self._restore_after(error)
+        self._publish()
+
+    def _restore_after(self, error: ControlError) -> None:
+        for _ in range(RESTORE_TRIES):
+            with contextlib.suppress(ControlError):
+                self._control.restore()
+                logger.warning("%s; its leases have ended", error)
+                return
+        if not self._is_stuck:
+            logger.error("%s is not as it was found (%s); the journal keeps what to undo", self.gpu.uuid, error)
+        self._is_stuck = True
+
+    def _settle(self) -> None:
+        if self._held and time.monotonic() - self._looked_for_strangers_s >= CHECK_EVERY_S:
+            self._look_for_strangers()
+        if fastest := self._fastest():
+            self._control.apply(fastest, all(lease.auto_boost for lease in self._held.values()))
+        elif not self._control.is_as_found:
+            self._control.restore()
 
     def _look_for_strangers(self) -> None:
         gpu = self.gpu
-        governed = {(c.caller.uid, pid) for c in self._clients if gpu.uuid in c.admitted for pid in c.pids}
+        governed = {(client.caller.uid, pid) for client in self._admitted for pid in client.pids}
         stranger = first_stranger(gpu.computing_pids(), governed, gpu.device_file)
         why = f"process {stranger}, which clfreq does not govern, is computing" if stranger else None
         if why and not self._standing_down:
             logger.info("standing down on %s: %s", gpu.uuid, why)
-        self._standing_down, self._checked_s = why, time.monotonic()
+        self._standing_down, self._looked_for_strangers_s = why, time.monotonic()
 
     def _fastest(self) -> Clocks | None:
         """Listed clocks that are no slower than any wish. None is stock, which serves where the bounds hold none."""
-        wishes = [lease.clocks for lease in self.held.values() if lease.clocks]
-        if not wishes or len(wishes) < len(self.held) or self._standing_down:
+        wishes = [lease.clocks for lease in self._held.values() if lease.clocks]
+        if not wishes or len(wishes) < len(self._held) or self._standing_down:
             return None
         core_mhz, mem_mhz = max(wishes).core_mhz, max(wish.mem_mhz for wish in wishes)
-        mem_mhz = max(mem_mhz, self.control.bounds()[0].mem_mhz)  # it may have turned out to be fixed
+        mem_mhz = max(mem_mhz, self._control.bounds()[0].mem_mhz)  # it may have turned out to be fixed
         cores = self.gpu.table.cores.get(mem_mhz, [core_mhz])
         fastest = Clocks(cores[min(bisect_left(cores, core_mhz), len(cores) - 1)], mem_mhz)
         return fastest if self._allows(fastest) else None
 
-    def _settle(self) -> None:
-        if self.held and time.monotonic() - self._checked_s >= CHECK_EVERY_S:
-            self._look_for_strangers()
-        if fastest := self._fastest():
-            self.control.apply(fastest, all(lease.auto_boost for lease in self.held.values()))
-        elif not self.control.is_as_found:
-            self.control.restore()
-
-    def grant(self) -> dict[str, Any]:
-        low, high = self.control.bounds()
-        state = {"clocks": self.control.clocks, "low": low, "high": high, "shared": len(self.held) > 1}
-        return {**state, "standing_down": self._standing_down if self.held else None}
-
-    def status(self) -> dict[str, Any]:
-        def described(clocks: Clocks | None) -> dict[str, int] | None:
-            return clocks._asdict() if clocks else None
-
+    def _publish(self) -> None:
         leases = [
-            {"uid": client.caller.uid, "pids": client.pids[:PIDS_SHOWN], "clocks": described(lease.clocks)}
-            for client, lease in islice(self.held.items(), LEASES_SHOWN)
+            wire.LeaseStatus(client.caller.uid, client.pids[:PIDS_SHOWN], lease.clocks)
+            for client, lease in islice(self._held.items(), LEASES_SHOWN)
         ]
-        standing_down = self._standing_down if self.held else None
-        return {"set": described(self.control.clocks), "leases": leases, "standing_down": standing_down}
+        self.status = wire.GpuStatus(self._control.clocks, leases, self._standing_down if self._held else None)

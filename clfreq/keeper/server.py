@@ -1,10 +1,13 @@
-"""The keeper's process. A job starts it and it leaves after the last job; as a service it stays."""
+"""The keeper's process. A job starts it and it leaves after the last job; as a service it stays.
+
+The main thread owns the sockets and never waits for a GPU. It gives tasks to the GPUs' threads, whose results come
+back through its inbox.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import os
 import resource
 import selectors
@@ -13,116 +16,148 @@ import socket
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from clfreq.core.errors import ControlError, printable
-from clfreq.gpu import open_gpus
-from clfreq.keeper import protocol, site
+from clfreq.gpu import ErrorKind, open_gpus
+from clfreq.keeper import site
 from clfreq.keeper.callers import Caller
+from clfreq.keeper.connection import Connection, Offence
+from clfreq.keeper.gpu_thread import GpuThread
+from clfreq.keeper.inbox import Inbox
 from clfreq.keeper.journal import Journal
-from clfreq.keeper.leases import CHECK_EVERY_S, Client, Lease, Leases
-from clfreq.keeper.protocol import BadMessage, Request
+from clfreq.keeper.leases import Leases
 from clfreq.keeper.state_folder import SOCKET, StateFolder
-from clfreq.system.log import start as start_log
+from clfreq.system import log
+from clfreq.wire import keeper as wire
 
 CONNECTIONS_PER_USER, CONNECTIONS = 1024, 4096
+SPARE_DESCRIPTORS = 128  # for the driver, the journal and /proc
 HALF_SENT_S = 2.0
-FIRST_JOB_S = 5.0
-SLACK = 20  # requests
+FIRST_JOB_S = 5.0  # after which a job's keeper takes it that the job has died
+RECOVERY_S = 0.5  # for which serving waits until what was left behind is undone, which takes some 10 ms
 COMPLAINTS_PER_MINUTE = 60  # about each user
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 logger = logging.getLogger("clfreq")
 
 
-@dataclass(eq=False)
-class Connection:
-    socket: socket.socket
-    client: Client
-    allowance: protocol.Allowance
-    turn: int = 0  # when it was last read
-    unread: bytes = b""
-    unread_since_s: float = 0
-    proof: int | None = None  # the last descriptor that it sent
-
-
 def _room_for_connections() -> int:
     """Each may hold two descriptors, and the journal must never lack one."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return min(CONNECTIONS, (most - 128) // 2)
+    return min(CONNECTIONS, (most - SPARE_DESCRIPTORS) // 2)
 
 
-class Keeper:
-    """For the holder of the folder's lock. Undoes what the journal holds."""
-
-    def __init__(self, folder: StateFolder, rules: site.SiteRules, is_service: bool) -> None:
-        self._folder, self._rules, self._is_service = folder, rules, is_service
-        self._selector = selectors.DefaultSelector()
-        self._connections: set[Connection] = set()
-        self._clients: set[Client] = set()
-        self._per_user: Counter[int] = Counter()
-        self._complaints: Counter[int] = Counter()
-        self._minute = self._turn = 0
-        self._room = _room_for_connections()
-        self.gpus: dict[str, Leases] = {}
-        self._unusable: dict[str, str] = {}
-        self._broken: str | None = None
-        journal = Journal(folder)
-        try:
-            gpus = open_gpus()
-        except ControlError as error:
-            if is_service:
-                raise
-            gpus, self._broken = [], str(error)
-        for gpu in gpus:
-            try:
-                leases = self.gpus[gpu.uuid] = Leases(gpu, journal, rules, self._clients)
-            except ControlError as error:
-                self._unusable[gpu.uuid] = str(error)
-                logger.error("%s: %s", gpu.uuid, error)
-                continue
-            if not leases.control.is_as_found:
-                logger.info("undoing what was left behind on %s", gpu.uuid)
-                leases.check()
-
-    def serve(self, listener: socket.socket) -> None:
-        """Until a signal or, unless it is the service, until nobody is connected. Ends every lease."""
-        signalled, wake = socket.socketpair()
-        for endpoint in (listener, signalled, wake):
-            endpoint.setblocking(False)
+@contextlib.contextmanager
+def _ending_signals() -> Iterator[socket.socket]:
+    """A socket that such a signal makes readable. It does nothing else, so it cannot cut a restore short."""
+    signalled, wake = socket.socketpair()
+    with signalled, wake:
+        wake.setblocking(False)
         signal.set_wakeup_fd(wake.fileno())
         for number in _ENDING:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
-        self._selector.register(listener, selectors.EVENT_READ)
-        self._selector.register(signalled, selectors.EVENT_READ)
-        check_s = time.monotonic() + (CHECK_EVERY_S if self._is_service else FIRST_JOB_S)
         try:
-            while True:
-                ready = self._selector.select(None if check_s == math.inf else max(0, check_s - time.monotonic()))
-                for key, _ in ready:
-                    if key.fileobj is signalled:
-                        return
-                    if key.fileobj is listener:
-                        self._accept(listener)
-                self._take_turns([key.data for key, _ in ready if key.data])
-                if not self._is_service and not self._connections:
-                    return
-                if time.monotonic() >= check_s:
-                    self._check()
-                    check_s = math.inf
-                if (
-                    check_s > time.monotonic() + CHECK_EVERY_S and self._needs_checks()
-                ):  # else it sleeps until spoken to
-                    check_s = time.monotonic() + CHECK_EVERY_S
+            yield signalled
+        finally:
+            signal.set_wakeup_fd(-1)
+
+
+class Keeper:
+    """For the holder of the folder's lock. Undoes what the journal holds. Must be closed."""
+
+    def __init__(self, folder: StateFolder, rules: site.SiteRules, is_service: bool) -> None:
+        self._folder, self._rules, self._is_service = folder, rules, is_service
+        self._selector = selectors.DefaultSelector()
+        self._inbox = Inbox()
+        self._room = _room_for_connections()
+        self._connections_of: Counter[int] = Counter()  # by user; one counts until its leases have ended
+        self._half_sent: dict[Connection, float] = {}  # when each is to be dropped, the earliest first
+        self._complaints: Counter[int] = Counter()  # by user, in this minute
+        self._minute = self._turn = 0
+        self.gpus: dict[str, GpuThread] = {}
+        self._why_unusable: dict[str, str] = {}  # by UUID
+        self._why_no_gpus: str | None = None
+        try:
+            self._start_threads()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start_threads(self) -> None:
+        try:
+            gpus = open_gpus()
+        except ControlError as error:
+            if self._is_service:
+                raise
+            gpus, self._why_no_gpus = [], str(error)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)  # the threads inherit this, so no signal interrupts a setter
+        for gpu in gpus:
+            try:
+                self.gpus[gpu.uuid] = GpuThread(Leases(gpu, Journal(self._folder), self._rules), self._crash)
+            except ControlError as error:
+                self._why_unusable[gpu.uuid] = str(error)
+                logger.error("%s: %s", gpu.uuid, error)
+        deadline_s = time.monotonic() + RECOVERY_S
+        for thread in self.gpus.values():
+            thread.has_recovered.wait(max(0, deadline_s - time.monotonic()))
+
+    def _crash(self, error: Exception) -> None:
+        """From a GPU's thread. Ends the keeper, since that GPU's clients would otherwise wait for ever."""
+
+        def raise_it() -> None:
+            raise error
+
+        self._inbox.post(raise_it)
+
+    def close(self) -> None:
+        """Ends every lease, on all GPUs at once, and returns when they are restored."""
+        for thread in self.gpus.values():
+            thread.stop()
+        for thread in self.gpus.values():
+            thread.join()
+        self._inbox.close()
+
+    def serve(self, listener: socket.socket) -> None:
+        """Until a signal or, unless it is the service, until nobody is connected."""
+        listener.setblocking(False)
+        try:
+            with _ending_signals() as signalled:
+                for source in (listener, signalled, self._inbox):
+                    self._selector.register(source, selectors.EVENT_READ)
+                self._loop(listener, signalled)
         finally:
             self._folder.remove(SOCKET)
-            for leases in self.gpus.values():
-                leases.held.clear()
-                leases.check()
-            signal.set_wakeup_fd(-1)
+
+    def _loop(self, listener: socket.socket, signalled: socket.socket) -> None:
+        timeout_s = None if self._is_service else FIRST_JOB_S
+        while True:
+            ready = {key.fileobj: key.data for key, _ in self._selector.select(timeout_s)}
+            if signalled in ready:
+                return
+            if self._inbox in ready:
+                self._inbox.run_calls()
+            if listener in ready:
+                self._accept(listener)
+            self._take_turns([connection for connection in ready.values() if connection and not connection.is_ending])
+            timeout_s = self._drop_half_sent()
+            if not self._is_service and not self._connections_of.total():
+                return
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            endpoint = listener.accept()[0]
+        except OSError:
+            return
+        connection = Connection(endpoint, self._rules.requests_per_second, self._turn)
+        self._selector.register(endpoint, selectors.EVENT_READ, connection)
+        uid = connection.client.caller.uid
+        self._connections_of[uid] += 1
+        if self._connections_of[uid] > CONNECTIONS_PER_USER or self._connections_of.total() > self._room:
+            self._end(connection, "too many connections")
 
     def _take_turns(self, ready: list[Connection]) -> None:
         """One request of each user, so that opening many connections does not hold up the others."""
@@ -132,123 +167,102 @@ class Keeper:
             connection.turn = self._turn
             self._read(connection)
 
-    def _needs_checks(self) -> bool:
-        return any(g.held or not g.control.is_as_found for g in self.gpus.values()) or any(
-            connection.unread for connection in self._connections
-        )
+    def _drop_half_sent(self) -> float | None:
+        """Returns the seconds until the next is due."""
+        while self._half_sent:
+            connection, due_s = next(iter(self._half_sent.items()))
+            if (left_s := due_s - time.monotonic()) > 0:
+                return left_s
+            self._end(connection, "a half-sent message")
+        return None
 
-    def _check(self) -> None:
-        for leases in self.gpus.values():
-            leases.check()
-        for connection in list(self._connections):
-            if connection.unread and time.monotonic() - connection.unread_since_s > HALF_SENT_S:
-                self._drop(connection, "a half-sent message")
-
-    def _accept(self, listener: socket.socket) -> None:
+    @contextlib.contextmanager
+    def _ending_on_failure(self, connection: Connection) -> Iterator[None]:
         try:
-            endpoint = listener.accept()[0]
+            yield
+        except Offence as offence:
+            self._end(connection, str(offence))
         except OSError:
-            return
-        endpoint.setblocking(False)
-        client = Client(Caller.of(endpoint))
-        connection = Connection(
-            endpoint, client, protocol.Allowance(self._rules.requests_per_second, SLACK), self._turn
-        )
-        self._connections.add(connection)
-        self._clients.add(client)
-        self._selector.register(endpoint, selectors.EVENT_READ, connection)
-        self._per_user[client.caller.uid] += 1
-        if self._per_user[client.caller.uid] > CONNECTIONS_PER_USER or len(self._connections) > self._room:
-            self._drop(connection, "too many connections")
+            self._end(connection)
 
     def _read(self, connection: Connection) -> None:
-        try:
-            data, fds, _, _ = socket.recv_fds(connection.socket, protocol.MAX_LINE_BYTES, 1)
-            for fd in fds:
-                self._keep_proof(connection, fd)
-            if not data:
-                return self._drop(connection)
-            *lines, rest = (connection.unread + data).split(b"\n")
-            if lines or not connection.unread:
-                connection.unread_since_s = time.monotonic()
-            connection.unread = rest
-            if max(map(len, (rest, *lines))) > protocol.MAX_LINE_BYTES:
-                raise BadMessage("an oversized message")
-            if len(lines) > 1:  # or one caller could queue a second's worth of switches ahead of all others
-                raise BadMessage("a request before the last one's answer")
-            if lines:
-                if connection.allowance.take():
-                    raise BadMessage(f"more than this site's {self._rules.requests_per_second} requests a second")
-                reply = protocol.encode(**self._answer(connection, protocol.parse_request(lines[0])))
-                self._keep_proof(connection, None)  # an open device file would keep the GPU from being reset
-                if connection.socket.send(reply) < len(reply):
-                    raise BlockingIOError
-        except BadMessage as error:
-            self._drop(connection, str(error))
-        except BlockingIOError:
-            self._drop(connection, "answers that are never read")
-        except OSError:
-            self._drop(connection)
+        with self._ending_on_failure(connection):
+            if request := connection.read():
+                self._half_sent.pop(connection, None)
+                self._handle(connection, request)
+            else:
+                self._half_sent.setdefault(connection, time.monotonic() + HALF_SENT_S)
 
-    @staticmethod
-    def _keep_proof(connection: Connection, fd: int | None) -> None:
-        if connection.proof is not None:
-            os.close(connection.proof)
-        connection.proof = fd
-
-    def _answer(self, connection: Connection, request: Request) -> dict[str, Any]:
+    def _handle(self, connection: Connection, request: wire.Request) -> None:
         client = connection.client
-        client.pids = client.pids if request.pids is None else request.pids
-        if request.op == "hello":
-            return {"service": self._is_service, "requests_per_second": self._rules.requests_per_second}
-        if request.op == "status":
-            return {"gpus": {uuid: leases.status() for uuid, leases in self.gpus.items()}}
-        try:
-            leases = self.gpus.get(request.gpu)
-            if not leases:
-                cause = self._broken or self._unusable.get(request.gpu)
-                raise ControlError(cause or f"the keeper does not see the GPU {request.gpu[:64]}")
-            if request.gpu not in client.admitted:
-                leases.admit(client, connection.proof)
-            if request.op == "lease":
-                leases.take(client, Lease(request.clocks, request.auto_boost, time.monotonic() + request.lasts_s))
-            elif request.op == "release":
-                leases.give_back(client)
-            elif request.op == "reset":  # live leases stay: this only tries a failed restore again
-                leases.check()
-                return {"clean": leases.control.is_as_found, "leases": len(leases.held)}
-            return leases.grant()
-        except ControlError as error:
-            self._complain(client, f"refused: {error}")
-            return {"error": str(error), "kind": getattr(error, "kind", "refused")}
+        if request.pids is not None:
+            client.pids = request.pids
+        if isinstance(request, wire.Hello):
+            self._answer(connection, wire.Welcome(self._is_service, self._rules.requests_per_second))
+        elif not isinstance(request, wire.GpuRequest):
+            self._answer(connection, wire.Overview({uuid: gpu.leases.status for uuid, gpu in self.gpus.items()}))
+        elif thread := self.gpus.get(request.gpu):
+            connection.gpus.add(request.gpu)
+            self._delegate(connection, thread, partial(thread.leases.answer, client, request, connection.proof))
+        else:
+            unseen = f"the keeper does not see the GPU {request.gpu[:64]}"
+            cause = self._why_no_gpus or self._why_unusable.get(request.gpu, unseen)
+            self._answer(connection, wire.Refusal(cause, ErrorKind.REFUSED.value))
 
-    def _drop(self, connection: Connection, offence: str | None = None) -> None:
-        client = connection.client
+    def _delegate(self, connection: Connection, thread: GpuThread, work: Callable[[], wire.Reply | None]) -> None:
+        def task() -> None:
+            reply = work()
+            self._inbox.post(partial(self._finish, connection, reply))
+
+        connection.open_tasks += 1
+        thread.submit(connection.client.caller.uid, task)
+
+    def _finish(self, connection: Connection, reply: wire.Reply | None) -> None:
+        if reply and not connection.offence:
+            with self._ending_on_failure(connection):
+                self._answer(connection, reply)
+        connection.open_tasks -= 1
+        self._close_if_ended(connection)
+
+    def _answer(self, connection: Connection, reply: wire.Reply) -> None:
+        if isinstance(reply, wire.Refusal):
+            self._complain(connection.client.caller, f"refused: {reply.error}")
+        connection.answer(reply)
+
+    def _end(self, connection: Connection, offence: str | None = None) -> None:
+        """The socket stays open until the leases have ended, which is how a client learns that they have."""
+        if connection.is_ending:
+            return
+        connection.is_ending, connection.offence = True, offence
         self._selector.unregister(connection.socket)
-        self._connections.remove(connection)
-        self._clients.remove(client)
-        self._per_user[client.caller.uid] -= 1
-        self._keep_proof(connection, None)
-        for leases in self.gpus.values():
-            leases.give_back(client)
+        self._half_sent.pop(connection, None)
+        for uuid in connection.gpus:
+            thread = self.gpus[uuid]
+            self._delegate(connection, thread, partial(thread.leases.dismiss, connection.client))
         if offence:
-            self._complain(client, f"dropped: {offence}")
-            with contextlib.suppress(OSError):
-                connection.socket.send(protocol.encode(error=f"the keeper refused: {offence}", kind="dropped"))
-        connection.socket.close()
+            self._complain(connection.client.caller, f"dropped: {offence}")
+        self._close_if_ended(connection)
 
-    def _complain(self, client: Client, what: str) -> None:
+    def _close_if_ended(self, connection: Connection) -> None:
+        if connection.is_ending and not connection.open_tasks:
+            self._connections_of[connection.client.caller.uid] -= 1
+            connection.close()
+
+    def _complain(self, caller: Caller, what: str) -> None:
         if (minute := int(time.monotonic() / 60)) != self._minute:
             self._minute, self._complaints = minute, Counter()
-        self._complaints[client.caller.uid] += 1
-        if self._complaints[client.caller.uid] <= COMPLAINTS_PER_MINUTE:
-            logger.warning("user %d, process %d %s", client.caller.uid, client.caller.pid, printable(what))
+        self._complaints[caller.uid] += 1
+        if self._complaints[caller.uid] <= COMPLAINTS_PER_MINUTE:
+            logger.warning("user %d, process %d %s", caller.uid, caller.pid, printable(what))
 
 
 def main() -> None:
     """Started by a job, which has checked the site's variable and hands over the folder, the socket and the lock."""
-    start_log("keeper")
+    log.start("keeper")
     folder_fd, listener_fd = map(int, sys.argv[1:])
-    keeper = Keeper(StateFolder(folder_fd), site.from_environment(), is_service=False)
-    os.chdir("/")  # it may outlive the job, whose folder must not stay busy
-    keeper.serve(socket.socket(fileno=listener_fd))
+    folder = StateFolder(folder_fd)
+    with contextlib.closing(Keeper(folder, site.from_environment(), is_service=False)) as keeper:
+        os.chdir("/")  # it may outlive the job, whose folder must not stay busy
+        logger.info("serving %s in %s", ", ".join(keeper.gpus) or "no GPU", folder.name)
+        keeper.serve(socket.socket(fileno=listener_fd))
+    logger.info("stopped")

@@ -28,29 +28,31 @@ def _take_over(folder: StateFolder) -> None:
     folder.try_lock(wait=True)
 
 
+def _mark_as_service(folder: StateFolder) -> None:
+    try:
+        if "CLFREQ_STATE_DIR" not in os.environ:  # a job with a strict umask may have made the folder
+            os.fchmod(folder.fd, 0o755)
+        (folder.path / SERVICE_MARK).touch()
+    except OSError as error:
+        raise ControlError(f"cannot use the state folder {folder.name}: {error.strerror}") from None
+
+
 def serve(rules: SiteRules) -> None:
     """Until a signal. Raises ControlError if it cannot start."""
     logger.setLevel(logging.INFO)
     os.umask(0o022)  # anyone may read the journal
     folder = StateFolder.open(service=True)
     _take_over(folder)
-    keeper = Keeper(folder, rules, is_service=True)
-    if not keeper.gpus:
-        raise ControlError("there is no GPU that can be served")
-    for uuid in sorted((rules.gpus or frozenset()) - {uuid.lower() for uuid in keeper.gpus}):
-        logger.warning("the configuration names %s, which the driver does not list", uuid)
-    with folder.listen(0o666) as listener:
-        try:
-            if "CLFREQ_STATE_DIR" not in os.environ:  # a job with a strict umask may have made the folder
-                os.fchmod(folder.fd, 0o755)
-            (folder.path / SERVICE_MARK).touch()
-        except OSError as error:
-            raise ControlError(f"cannot use the state folder {folder.name}: {error.strerror}") from None
-        users = "every user" if rules.group is None else f"group {rules.group}"
-        served = [uuid for uuid in keeper.gpus if rules.gpus is None or uuid.lower() in rules.gpus]
-        logger.info("serving %s to %s in %s", ", ".join(served) or "no GPU", users, folder.name)
-        try:
+    with contextlib.closing(Keeper(folder, rules, is_service=True)) as keeper:
+        if not keeper.gpus:
+            raise ControlError("there is no GPU that can be served")
+        for uuid in sorted((rules.gpus or frozenset()) - {uuid.lower() for uuid in keeper.gpus}):
+            logger.warning("the configuration names %s, which the driver does not list", uuid)
+        with folder.listen(0o666) as listener:
+            _mark_as_service(folder)
+            users = "every user" if rules.group is None else f"group {rules.group}"
+            served = ", ".join(filter(rules.serves, keeper.gpus))
+            logger.info("serving %s to %s in %s", served or "no GPU", users, folder.name)
             keeper.serve(listener)
-        finally:
-            folder.remove(SERVICE_MARK)
+    folder.remove(SERVICE_MARK)  # after a crash it stays, and leads users to the journal
     logger.info("stopped")

@@ -26,6 +26,9 @@ class SiteRules:
     requests_per_second: int = 500  # for each connection
     site_lock: tuple[int, int] | None = None
 
+    def serves(self, uuid: str) -> bool:
+        return self.gpus is None or uuid.lower() in self.gpus
+
 
 def _number(text: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,6}) ?(mhz)?", text.strip().lower())):
