@@ -1,6 +1,6 @@
 """Records the launch streams of real programs into recorded.json. Needs pyopencl, mako, scipy and silx, not clfreq.
 
-python benchmarks/replay/record.py
+python benchmarks/virtual/record.py
 
 Each launch is run to its end and timed in CPU time, so use a CPU device with one thread (POCL_MAX_PTHREAD_COUNT=1).
 A program is kept as its distinct ``calls`` (kernel, work-items, median microseconds) and its ``order`` (call, repeats,

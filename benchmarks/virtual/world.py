@@ -1,10 +1,11 @@
-"""The truth that a replay runs on: each application's measured time and power at every clock of a GPU."""
+"""What the virtual GPU runs on: each application's measured time and power at every clock of a GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from random import Random
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from clfreq.core.clocks import ClockTable
 from clfreq.gpu.catalog import plain_name
 from clfreq.model import default
 from clfreq.model.curve import Floats, grid, stock_index
-from clfreq.model.evidence import Evidence
 from clfreq.model.library import Model
 from clfreq.training.default import family, fit
 from clfreq.training.scoring import Case, cases
@@ -33,8 +33,8 @@ class App:
     time_s: list[float]
     energy_j: list[float]
     reached: list[int]  # the pair that it runs at
-    evidence: Evidence
-    swept_s: float = 1.0  # the length of the launch that the evidence describes
+    shares: Mapping[str, float] | None = None  # the ten that its source shows, if it has one
+    memory_utilisation: float = 0.0  # at stock
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +51,8 @@ class World:
 
     @cached_property
     def idle(self) -> App:
-        return App("idle", [1.0] * len(self.idle_w), self.idle_w, list(range(len(self.idle_w))), Evidence())
-
-    @cached_property
-    def asleep(self) -> App:
-        count = len(self.idle_w)
-        return App("asleep", [1.0] * count, [min(self.idle_w)] * count, [0] * count, Evidence())
+        """A second in which no kernel runs."""
+        return App("idle", [1.0] * len(self.idle_w), self.idle_w, list(range(len(self.idle_w))))
 
     def capped(self, share: float) -> World:
         """Under a power limit at this share of the hungriest application's draw, the core clock gives way."""
@@ -78,14 +74,29 @@ def _smoothed(values: Floats) -> Floats:
     return np.exp(np.lib.stride_tricks.sliding_window_view(padded, 2 * NEIGHBOURS + 1).mean(axis=1))
 
 
+def slowed_by_core(table: ClockTable, time_s: Sequence[float]) -> float:
+    """From 0 for a kernel that ignores the core clock, to 1 for one whose speed is in proportion to it."""
+    lower = table.nearest(round(0.7 * table.stock.core_mhz))
+    return (time_s[table.pairs.index(lower)] - 1) / (table.stock.core_mhz / lower.core_mhz - 1)
+
+
+def _memory_utilisation(case: Case, time_s: Sequence[float]) -> float:
+    """Where the sweep has none, it is made up: the less a kernel follows the core clock, the higher it tends to be."""
+    if (measured := (case.features.utilisation or {}).get("dram_util")) is not None:
+        return measured
+    memory_bound = min(max(1 - slowed_by_core(case.sweep.table, time_s), 0), 1)
+    return (0.1 + 0.8 * memory_bound) * Random(case.name).uniform(0.3, 1)
+
+
 def _app(case: Case, is_raw: bool) -> App:
     table = case.sweep.table
     row = next(row for row in case.sweep.measurements[case.name] if row.clocks == table.stock)
     time_s, energy_j = 1 / case.speedup, case.energy * row.energy_mj / row.time_ms
     if len(time_s) > DENSE_CLOCKS and not is_raw:
         time_s, energy_j = np.array([_smoothed(time_s), _smoothed(energy_j)]) / _smoothed(time_s)[stock_index(table)]
+    utilisation = _memory_utilisation(case, time_s.tolist())
     return App(
-        case.name, time_s.tolist(), energy_j.tolist(), list(range(len(time_s))), case.features, row.time_ms / 1e3
+        case.name, time_s.tolist(), energy_j.tolist(), list(range(len(time_s))), case.features.shares, utilisation
     )
 
 
