@@ -8,9 +8,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from clfreq.governor.lookahead import LOOKAHEADS
 from clfreq.system.extras import need
-from replay.suite import CONTENDERS, POLICIES, RUNS, SECONDS, Figures
+from replay.figures import Figures
+from replay.results import POLICIES, RUNS
+from replay.suite import LOOKAHEADS
 
 LABELS = {
     "paper": "Paper's model at every launch",
@@ -20,7 +21,7 @@ LABELS = {
     "second run": "clfreq, second run",
     "oracle": "Oracle",
 }
-NAMES = [policy.name for policy in POLICIES]
+NAMES = [request.name for request in POLICIES]
 
 
 def _percent(value: float | None, digits: int = 1) -> str:
@@ -35,9 +36,9 @@ def _table(title: str, *columns: str) -> Table:
 
 
 def _contenders(title: str, summary: Figures) -> Table:
-    table = _table(title, "Saving", "Of the oracle's", "Slowdown", "Worst", "Over 1% more energy", "Over the cap + 1")
+    table = _table(title, "Saving", "Of the oracle's", "Slowdown", "Worst", "Over 1% more energy", "Over the limit + 1")
     for policy in NAMES:
-        for name in CONTENDERS:
+        for name in (name for name in LABELS if name in summary[policy]):
             one, runs = summary[policy][name], summary[policy]["runs"]
             shares = _percent(one["saving"]), _percent(one["share"])
             slowdowns = _percent(one.get("slowdown")), _percent(one.get("worst_slowdown"))
@@ -67,28 +68,52 @@ def _lookaheads(groups: dict[str, Figures]) -> Table:
     return table
 
 
+def _promises(title: str, groups: dict[str, Figures]) -> Table:
+    columns = {
+        "saving": "Saving",
+        "over_limit": "Over the limit + 1",
+        "worst_excess": "Worst excess",
+        "wasted": "Over 1% more energy",
+        "slowdown_is_right": "Report: slowdown ± 1",
+        "interval_holds": "interval holds",
+        "both": "both",
+    }
+    table = _table(title, "Runs", *columns.values())
+    for label, one in groups.items():
+        table.add_row(label, str(one["runs"]), *(_percent(one[key]) for key in columns))
+    return table
+
+
 def tables(figures: Figures) -> None:
-    console, quick = Console(width=200), figures["quick_kernels"]
-    console.print(_contenders(f"Replayed, {SECONDS:g} s streams", figures["all"]))
-    console.print(_groups({**figures["shapes"], **figures["switches"], **figures["gpus"]}))
-    for label, summary in figures["sources"].items():
+    console = Console(width=200)
+    for key, title in (("basic", "the basic shapes"), ("all", "all shapes"), ("single_launch", "single launches")):
+        if key in figures:
+            console.print(_contenders(f"Replayed, {title}", figures[key]))
+    if "shapes" in figures:
+        console.print(_groups({**figures["shapes"], **figures["switches"], **figures["gpus"]}))
+    for label, summary in figures.get("sources", {}).items():
         savings = (f"{summary[policy]['paper']['saving']:.1%} under {policy}" for policy in NAMES)
         console.print(f"The paper's model on {label} saves {' and '.join(savings)}.")
-    console.print(_contenders("Replayed, single launches", figures["single_launch"]))
-    console.print(_lookaheads(figures["lookahead"]))
-    console.print(
-        f"2 ms kernels for 10 s: {quick['mean_switches']:.0f} switches, {quick['most_switches']} at most (replayed); "
-        f"{quick['core_share']:.2%} of a core (measured)."
-    )
+    if "promises" in figures:
+        console.print(_promises("Limit and report, by request", figures["promises"]))
+        console.print(_promises("Limit and report, by shape", figures["promises_by_shape"]))
+    if "lookahead" in figures:
+        console.print(_lookaheads(figures["lookahead"]))
+    if cost := figures.get("quick_kernels"):
+        console.print(
+            f"2 ms kernels for 10 s: {cost['mean_switches']:.0f} switches, {cost['most_switches']} at most (replayed); "
+            f"{cost['core_share']:.2%} of a core (measured)."
+        )
 
 
 def plot(figures: Figures, path: Path) -> None:
     """Bars of the mean saving. One that would run off to the left is cut, and says so."""
     figure = need("matplotlib.figure").Figure(figsize=(10, 3.7), layout="constrained")
     panels = figure.subplots(1, len(NAMES), sharex=True, sharey=True)
+    contenders = [name for name in LABELS if name in figures["all"][NAMES[0]]]
     top = 100 * max(figures["all"][policy]["oracle"]["saving"] for policy in NAMES)
-    for axes, policy in zip(panels, POLICIES, strict=True):
-        for row, name in enumerate(CONTENDERS):
+    for axes, policy in zip(panels, (request.policy for request in POLICIES), strict=True):
+        for row, name in enumerate(contenders):
             one = figures["all"][policy.name][name]
             saving, colour = 100 * one["saving"], "#1b7f4b" if name in RUNS else "0.35" if name == "oracle" else "0.72"
             axes.barh(
@@ -103,7 +128,7 @@ def plot(figures: Figures, path: Path) -> None:
         axes.set(xlim=(-0.22 * top, 1.75 * top), xlabel="Mean energy saved against stock clocks, %")
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(left=False)
-    panels[0].set_yticks(range(len(CONTENDERS)), [LABELS[name] for name in CONTENDERS])
+    panels[0].set_yticks(range(len(contenders)), [LABELS[name] for name in contenders])
     panels[0].invert_yaxis()
     runs, gpus = figures["all"][NAMES[0]]["runs"], len(figures["gpus"])
     figure.suptitle(f"Replay, not a live measurement: {runs} launch streams over measured sweeps of {gpus} GPUs")

@@ -1,0 +1,105 @@
+"""Sums up the benchmark's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from virtual.shapes import BASIC_SHAPES
+
+from replay.results import POINT, POLICIES, Result
+
+Figures = dict[str, Any]
+Summarise = Callable[[Sequence[Result]], Figures]
+
+
+def _groups(results: Sequence[Result], key: Callable[[Result], str], summarise: Summarise) -> dict[str, Figures]:
+    return {name: summarise([one for one in results if key(one) == name]) for name in dict.fromkeys(map(key, results))}
+
+
+def _contender(results: Sequence[Result], name: str, oracle: float) -> Figures:
+    savings, slowdowns = zip(*(result.score(name) for result in results), strict=True)
+    limit = results[0].request.policy.cap
+    if name in results[0].runs:
+        over_limit = sum(result.runs[name].is_over_limit for result in results)
+    else:
+        over_limit = sum(limit is not None and slowdown > limit + POINT for slowdown in slowdowns)
+    return {
+        "saving": fmean(savings),
+        "share": fmean(savings) / oracle if oracle > 0 else None,
+        "slowdown": fmean(slowdowns),
+        "worst_slowdown": max(slowdowns),
+        "least_saving": min(savings),
+        "wasted": sum(saving < -POINT for saving in savings),
+        "over_cap": over_limit,
+    }
+
+
+def _contenders(results: Sequence[Result]) -> Figures:
+    """Those that ran every program."""
+    oracle = fmean(result.oracle or 0.0 for result in results)
+    names = [name for name in results[0].rivals if all(name in one.rivals for one in results)] + list(results[0].runs)
+    return {
+        "runs": len(results),
+        **{name: _contender(results, name, oracle) for name in names},
+        "oracle": {"saving": oracle, "share": 1.0 if oracle > 0 else None},
+    }
+
+
+def savings(results: Sequence[Result]) -> Figures:
+    """By policy and contender. ``share`` is of the oracle's mean saving; ``wasted`` and ``over_cap`` count runs."""
+    return _groups([one for one in results if one.request in POLICIES], _by_request, _contenders)
+
+
+def promises(results: Sequence[Result]) -> Figures:
+    """How often the limit was broken, energy was wasted, and the report was right, as shares of the runs."""
+    runs = [run for result in results for run in result.runs.values()]
+    excesses = [run.excess for run in runs if run.excess is not None]
+    return {
+        "runs": len(runs),
+        "saving": fmean(run.saving for run in runs),
+        "over_limit": fmean(excess > POINT for excess in excesses) if excesses else None,
+        "worst_excess": max(excesses, default=None),
+        "wasted": fmean(run.saving < -POINT for run in runs),
+        "slowdown_is_right": fmean(run.slowdown_is_right for run in runs),
+        "interval_holds": fmean(run.interval_holds for run in runs),
+        "both": fmean(run.slowdown_is_right and run.interval_holds for run in runs),
+    }
+
+
+def _by_request(result: Result) -> str:
+    return result.request.name
+
+
+def _by_shape(result: Result) -> str:
+    return result.shape
+
+
+def _by_source(result: Result) -> str:
+    return f"GPUs {'with' if result.has_shares else 'without'} the ten shares"
+
+
+def _savings_by_switch(results: Sequence[Result]) -> dict[str, Figures]:
+    ordered = sorted(results, key=lambda result: result.switch_s)
+    return _groups(ordered, lambda result: f"{1e3 * result.switch_s:g} ms switch", savings)
+
+
+def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
+    """From the results by part. What was not run is left out."""
+    streams, lookahead = results.get("streams", []), results.get("lookahead", [])
+    compared = [result for result in streams if result.request in POLICIES]
+    basic = [result for result in compared if result.shape in BASIC_SHAPES]
+    found = {
+        "basic": savings(basic),
+        "all": savings(compared),
+        "shapes": _groups(compared, _by_shape, savings),
+        "switches": _savings_by_switch(compared),
+        "gpus": _groups(compared, lambda result: result.gpu, savings),
+        "sources": _groups(basic, _by_source, savings),
+        "promises": {**_groups(streams, _by_request, promises), "all": promises(streams)} if streams else {},
+        "promises_by_shape": _groups(streams, _by_shape, promises),
+        "single_launch": savings(results.get("single", [])),
+        "lookahead": {**_savings_by_switch(lookahead), **_groups(lookahead, _by_shape, savings)},
+    }
+    return {name: some for name, some in found.items() if some}
