@@ -1,7 +1,7 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-C_SOURCES := $(wildcard c_src/* shim/*.[ch] shim/proxy/*)
+C_SOURCES := $(wildcard c_src/* shim/*/*.[ch] shim/opencl/proxy/*)
 
 .PHONY: demo test test-cluster lint clean
 

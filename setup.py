@@ -33,7 +33,7 @@ def compiler_works() -> bool:
 
 def library(name: str, sources: list[str], *link: str) -> Extension:
     """A plain shared library, which needs no Python."""
-    headers = glob(f"{Path(sources[0]).parent}/*.h")
+    headers = sorted({header for source in sources for header in glob(f"{Path(source).parent}/*.h")})
     flags = [*WARNINGS, "-std=gnu11", "-D_GNU_SOURCE", "-O2", *(["-fvisibility=hidden"] if name == SHIM else [])]
     return Extension(name, sources, depends=headers, extra_compile_args=flags, extra_link_args=list(link))
 
@@ -55,7 +55,7 @@ class BuildExt(build_ext):
             extension.sources = ["c_src/fast.c", str(BINDING)]
         if extension.name == PROXY:  # it must name the loader's alias as a dependency, so link to an empty one
             alias = Path(self.build_temp, "libclfreq-loader.so")
-            objects = self.compiler.compile(["shim/proxy/empty.c"], output_dir=self.build_temp)
+            objects = self.compiler.compile(["shim/opencl/proxy/empty.c"], output_dir=self.build_temp)
             self.compiler.link_shared_object(objects, str(alias), extra_postargs=[f"-Wl,-soname,{alias.name}"])
             extension.extra_link_args += ["-Wl,--no-as-needed", self.get_ext_fullpath(SHIM), str(alias)]
         super().build_extension(extension)
@@ -89,7 +89,9 @@ setup(
             optional=not os.environ.get("CLFREQ_WERROR"),  # without Python's headers, pynvml does its work
         ),
         library("clfreq.gpu.libclfreq-simulated-nvml", ["c_src/simulated_nvml.c"], "-pthread"),
-        library(SHIM, sorted(glob("shim/*.c")), "-pthread", "-ldl", "-Wl,-z,nodelete,-soname,libclfreq-shim.so"),
-        library(PROXY, ["shim/proxy/empty.c"], "-Wl,--version-script=shim/proxy/versions.map,-rpath,$ORIGIN"),
+        library(SHIM, sorted(glob("shim/*/*.c")), "-pthread", "-ldl", "-Wl,-z,nodelete,-soname,libclfreq-shim.so"),
+        library(
+            PROXY, ["shim/opencl/proxy/empty.c"], "-Wl,--version-script=shim/opencl/proxy/versions.map,-rpath,$ORIGIN"
+        ),
     ],
 )

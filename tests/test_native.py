@@ -12,10 +12,11 @@ from support import CLFREQ, ROOT, by_name, eventually, helpers, run, start, wrap
 
 from clfreq.taps import routes
 
-pytestmark = pytest.mark.skipif(
+NEEDS_POCL = pytest.mark.skipif(
     not os.path.exists("/usr/include/CL/cl.h") or not os.path.exists("/etc/OpenCL/vendors/pocl.icd"),
     reason="needs the packages ocl-icd-opencl-dev and pocl-opencl-icd",
 )
+pytestmark = NEEDS_POCL
 WAYS = {"count": 7, "wave": 1}
 
 
@@ -142,7 +143,7 @@ def test_kills_at_random_moments(gpu, app):
 def test_eight_threads_under_a_sanitizer(tmp_path, gpu, sanitizer):
     """The shim is linked into the program here, which puts it first as preloading does."""
     count = int(os.environ.get("SANITIZED_LAUNCHES", "16000"))
-    flags = ["-g", "-D_GNU_SOURCE=", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", *ROOT.glob("shim/*.c")]
+    flags = ["-g", "-D_GNU_SOURCE=", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", *ROOT.glob("shim/*/*.c")]
     checked = build(tmp_path / "checked", *flags, "-lOpenCL", "-ldl", "-pthread")
     (tmp_path / "drivers").write_text(
         "leak:libpocl\nleak:libLLVM\nleak:libclang\nleak:libstdc++\nleak:<unknown module>\n"

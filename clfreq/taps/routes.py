@@ -53,7 +53,7 @@ def _joined(name: str, path: str, first: bool) -> str:
 def variables() -> dict[str, str]:
     """Preloading serves programs that are linked to a loader, and the layer those that dlopen one.
 
-    Where the loader ignores layers, a proxy takes its name: see shim/proxy/empty.c.
+    Where the loader ignores layers, a proxy takes its name: see shim/opencl/proxy/empty.c.
     """
     if not os.path.exists(SHIM):
         raise ControlError(f"{SHIM} is missing: install clfreq again with pip")

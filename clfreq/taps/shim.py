@@ -1,4 +1,4 @@
-"""The shim's controls, from Python. shim/routes.c hands them out."""
+"""The shim's controls, from Python. shim/opencl/routes.c hands them out."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from enum import Enum
 
 import msgspec
 
-# Which launches the shim watches, and how. docs/internals.md gives the reasons.
+# Which launches the shim watches, and how. docs/shim.md gives the reasons.
 ALWAYS_WATCHED_NS = 4_000_000  # every launch of a kernel that takes this long
 WATCH_EVERY_NS = 10_000_000  # otherwise, on average, one in this much work or time on each queue
 LEAST_COST_NS = 20_000  # the work that a launch counts for, however short it is

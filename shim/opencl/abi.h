@@ -7,17 +7,36 @@ typedef void *handle; /* any OpenCL object */
 typedef void (*build_callback)(handle, void *);
 
 enum {
-    CL_SUCCESS = 0, CL_COMPLETE = 0, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION = -59,
-    CL_QUEUE_OUT_OF_ORDER = 1, CL_QUEUE_PROFILING = 2,
-    CL_DEVICE_NAME = 0x102B, CL_DEVICE_VERSION = 0x102F, CL_DEVICE_EXTENSIONS = 0x1030, CL_DEVICE_PLATFORM = 0x1031,
-    CL_DEVICE_UUID = 0x106A, CL_DEVICE_PCI_BUS_INFO = 0x410F,
-    CL_DEVICE_PCI_BUS_NV = 0x4008, CL_DEVICE_PCI_SLOT_NV = 0x4009, CL_DEVICE_PCI_DOMAIN_NV = 0x400A,
-    CL_QUEUE_CONTEXT = 0x1090, CL_QUEUE_DEVICE = 0x1091, CL_QUEUE_PROPERTIES = 0x1093,
-    CL_PROGRAM_DEVICES = 0x1163, CL_PROGRAM_SOURCE = 0x1164, CL_PROGRAM_BINARY_SIZES = 0x1165,
-    CL_PROGRAM_BINARIES = 0x1166, CL_PROGRAM_BUILD_OPTIONS = 0x1182,
-    CL_KERNEL_FUNCTION_NAME = 0x1190, CL_KERNEL_PROGRAM = 0x1194,
-    CL_EVENT_STATUS = 0x11D3, CL_PROFILING_START = 0x1282, CL_PROFILING_END = 0x1283,
-    CL_LAYER_API_VERSION = 0x4240, CL_LAYER_NAME = 0x4241,
+    CL_SUCCESS = 0,
+    CL_COMPLETE = 0,
+    CL_INVALID_VALUE = -30,
+    CL_INVALID_OPERATION = -59,
+    CL_QUEUE_OUT_OF_ORDER = 1,
+    CL_QUEUE_PROFILING = 2,
+    CL_DEVICE_NAME = 0x102B,
+    CL_DEVICE_VERSION = 0x102F,
+    CL_DEVICE_EXTENSIONS = 0x1030,
+    CL_DEVICE_PLATFORM = 0x1031,
+    CL_DEVICE_UUID = 0x106A,
+    CL_DEVICE_PCI_BUS_INFO = 0x410F,
+    CL_DEVICE_PCI_BUS_NV = 0x4008,
+    CL_DEVICE_PCI_SLOT_NV = 0x4009,
+    CL_DEVICE_PCI_DOMAIN_NV = 0x400A,
+    CL_QUEUE_CONTEXT = 0x1090,
+    CL_QUEUE_DEVICE = 0x1091,
+    CL_QUEUE_PROPERTIES = 0x1093,
+    CL_PROGRAM_DEVICES = 0x1163,
+    CL_PROGRAM_SOURCE = 0x1164,
+    CL_PROGRAM_BINARY_SIZES = 0x1165,
+    CL_PROGRAM_BINARIES = 0x1166,
+    CL_PROGRAM_BUILD_OPTIONS = 0x1182,
+    CL_KERNEL_FUNCTION_NAME = 0x1190,
+    CL_KERNEL_PROGRAM = 0x1194,
+    CL_EVENT_STATUS = 0x11D3,
+    CL_PROFILING_START = 0x1282,
+    CL_PROFILING_END = 0x1283,
+    CL_LAYER_API_VERSION = 0x4240,
+    CL_LAYER_NAME = 0x4241,
 };
 #define CL_DEVICE_TYPE_ALL 0xFFFFFFFFu
 
@@ -32,7 +51,8 @@ enum {
       (context, flags, size, host, error)) \
     X(27, handle, clCreateProgramWithBinary, \
       (handle context, unsigned count, const handle *devices, const size_t *sizes, const unsigned char **binaries, \
-       int *statuses, int *error), (context, count, devices, sizes, binaries, statuses, error)) \
+       int *statuses, int *error), \
+      (context, count, devices, sizes, binaries, statuses, error)) \
     X(30, int, clBuildProgram, \
       (handle program, unsigned count, const handle *devices, const char *options, build_callback done, void *data), \
       (program, count, devices, options, done, data)) \
@@ -45,7 +65,8 @@ enum {
       (handle queue, handle kernel, unsigned dimensions, const size_t *offset, const size_t *global, \
        const size_t *local, WAIT_PARAMETERS), \
       (queue, kernel, dimensions, offset, global, local, waits, wait_list, event)) \
-    X(60, int, clEnqueueTask, (handle queue, handle kernel, WAIT_PARAMETERS), (queue, kernel, waits, wait_list, event)) \
+    X(60, int, clEnqueueTask, (handle queue, handle kernel, WAIT_PARAMETERS), \
+      (queue, kernel, waits, wait_list, event)) \
     X(98, int, clCompileProgram, \
       (handle program, unsigned count, const handle *devices, const char *options, unsigned header_count, \
        const handle *headers, const char **names, build_callback done, void *data), \
@@ -61,7 +82,8 @@ enum {
     X(2, int, clGetDeviceIDs, (handle platform, uint64_t type, unsigned room, handle *devices, unsigned *count), ) \
     X(3, int, clGetDeviceInfo, INFO_PARAMETERS, ) \
     X(12, int, clGetCommandQueueInfo, INFO_PARAMETERS, ) \
-    X(33, int, clGetProgramBuildInfo, (handle, handle device, unsigned what, size_t size, void *value, size_t *needed), ) \
+    X(33, int, clGetProgramBuildInfo, \
+      (handle, handle device, unsigned what, size_t size, void *value, size_t *needed), ) \
     X(39, int, clGetKernelInfo, INFO_PARAMETERS, ) \
     X(42, int, clGetEventInfo, INFO_PARAMETERS, ) \
     X(43, int, clRetainEvent, (handle event), ) \

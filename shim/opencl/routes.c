@@ -3,27 +3,43 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include "shim.h"
+#include "opencl.h"
 
 #define EXPORT __attribute__((visibility("default")))
 enum { MAX_LAYERS = 2, MAX_DISPATCH = 512, CLFREQ_CONTROL = 0x7C1F };
 
-pthread_key_t inside;
 static opencl loader, below_layer[MAX_LAYERS];
 static pthread_once_t loader_found = PTHREAD_ONCE_INIT;
 
-__attribute__((constructor)) static void create_key(void) { pthread_key_create(&inside, NULL); }
+static void forget(bool is_new_governor) {
+    programs_forget(is_new_governor);
+    objects_forget();
+}
 
+__attribute__((constructor)) static void join_session(void) {
+    static session_tap tap = {.forget = forget, .after_fork = objects_after_fork};
+    session_add_tap(&tap);
+}
+
+#define AS_PLACE(place, result, name, parameters, arguments) PLACE_##name = place,
+enum { HOOKED(AS_PLACE) CALLED(AS_PLACE) };
+
+/* Retaining and releasing start no governor: a forked child does them as it exits. */
+static inline bool is_on_for(int place) {
+    bool counts_references = place == PLACE_clRetainCommandQueue || place == PLACE_clReleaseCommandQueue ||
+                             place == PLACE_clRetainKernel || place == PLACE_clReleaseKernel;
+    return counts_references ? session_is_on() : session_turns_on();
+}
+
+/* The body of every intercepted call: to its hook, or straight on to `next`. */
 #define FAILURE_int CL_INVALID_OPERATION
 #define FAILURE_handle NULL
-/* Retaining and releasing start no governor: a forked child does them as it exits. */
-#define CONNECTS(place) (place != 10 && place != 11 && place != 36 && place != 37)
 #define ROUTE(next, place, result, name, arguments) \
     if (!(next).name) return FAILURE_##result; \
-    if (pthread_getspecific(inside) || !session_is_on(CONNECTS(place))) return (next).name arguments; \
-    pthread_setspecific(inside, &inside); \
+    if (is_inside_shim() || !is_on_for(place)) return (next).name arguments; \
+    enter_shim(); \
     result answer = on_##name PREPEND(&(next), arguments); \
-    pthread_setspecific(inside, NULL); \
+    leave_shim(); \
     return answer;
 
 /* Preloaded symbols. */
@@ -85,7 +101,8 @@ EXPORT int clInitLayer(unsigned count, void *const *target, unsigned *count_out,
     memcpy(dispatch[layer], target, count * sizeof *target);
     *count_out = count;
     *dispatch_out = dispatch[layer];
-    if (layer == MAX_LAYERS || count <= 105) return CL_SUCCESS; /* it passes everything on */
+    bool is_too_old = count <= PLACE_clEnqueueMarkerWithWaitList;
+    if (layer == MAX_LAYERS || is_too_old) return CL_SUCCESS; /* it passes everything on */
     targets[layer] = target;
 #define FROM_TARGET(place, result, name, parameters, arguments) \
     below_layer[layer].name = place < count ? target[place] : NULL;
@@ -104,7 +121,10 @@ EXPORT int clInitLayerWithProperties(unsigned count, void *const *target, unsign
 }
 
 /* The drivers are about to be unloaded, so the watcher must stop calling them. */
-EXPORT int clDeinitLayer(void) { return session_end(false), CL_SUCCESS; }
+EXPORT int clDeinitLayer(void) {
+    session_end(false);
+    return CL_SUCCESS;
+}
 
 /* pyopencl's imports. */
 
@@ -128,25 +148,26 @@ static int attach(const char *library, bool hooked) {
 }
 
 static void adopt(handle program, const char *source, size_t length, const char *options) {
-    if (!loader.clGetProgramInfo || !session_is_on(true)) return;
-    pthread_setspecific(inside, &inside);
+    if (!loader.clGetProgramInfo || !session_turns_on()) return;
+    enter_shim();
     adopt_source(&loader, program, source, length, options);
-    pthread_setspecific(inside, NULL);
+    leave_shim();
+}
+
+static int answer_with(const void *answer, size_t length, size_t room, void *value, size_t *needed) {
+    if (value && room < length) return CL_INVALID_VALUE;
+    if (value) memcpy(value, answer, length);
+    if (needed) *needed = length;
+    return CL_SUCCESS;
 }
 
 /* clfreq/taps/shim.py asks for CLFREQ_CONTROL, since the library exports none but OpenCL's names. */
 EXPORT int clGetLayerInfo(unsigned what, size_t size, void *value, size_t *needed) {
     static const unsigned version = 100;
-    static void *const control[] = {session_configure, session_pause, session_ask, session_end, attach, adopt, mute};
-    const void *answer = what == CL_LAYER_API_VERSION ? (const void *)&version
-                         : what == CL_LAYER_NAME      ? (const void *)"clfreq"
-                         : what == CLFREQ_CONTROL     ? (const void *)control
-                                                      : NULL;
-    size_t length = what == CL_LAYER_API_VERSION ? sizeof version
-                    : what == CL_LAYER_NAME      ? sizeof "clfreq"
-                                                 : sizeof control;
-    if (!answer || (value && size < length)) return CL_INVALID_VALUE;
-    if (value) memcpy(value, answer, length);
-    if (needed) *needed = length;
-    return CL_SUCCESS;
+    static void *const controls[] = {session_configure, session_pause, session_ask, session_end, attach, adopt,
+                                     say_nothing_more};
+    if (what == CL_LAYER_API_VERSION) return answer_with(&version, sizeof version, size, value, needed);
+    if (what == CL_LAYER_NAME) return answer_with("clfreq", sizeof "clfreq", size, value, needed);
+    if (what == CLFREQ_CONTROL) return answer_with(controls, sizeof controls, size, value, needed);
+    return CL_INVALID_VALUE;
 }

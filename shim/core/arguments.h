@@ -1,0 +1,30 @@
+/* A kernel's arguments: their bytes for the analysis, and a hash that changes only when an integer among them changes
+ * by more than about 4%. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#include "text.h"
+
+enum { MAX_ARGUMENTS = 32, ARGUMENT_BYTES = 16 };
+
+typedef struct {
+    unsigned char size, bytes[ARGUMENT_BYTES]; /* none of a value that is longer */
+    uint16_t magnitude;
+    size_t buffer_bytes; /* zero unless it is a known buffer */
+} argument;
+
+typedef struct {
+    uint64_t hash; /* of the magnitudes */
+    argument list[MAX_ARGUMENTS];
+} arguments;
+
+/* Sixteen steps to each doubling. */
+static inline unsigned magnitude(uint64_t value) {
+    int shift = value < 32 ? 0 : 59 - __builtin_clzll(value);
+    return 16 * shift + (value >> shift);
+}
+
+void arguments_note_buffer(void *buffer, size_t bytes); /* an argument with this value will stand for its size */
+void arguments_set(arguments *, unsigned index, size_t size, const void *value);
+void arguments_print(const arguments *, text *message); /* as a JSON list */

@@ -1,0 +1,55 @@
+#include "launches.h"
+
+#include <stdlib.h>
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of the slots and of every queue's state */
+static _Atomic bool has_refused;
+
+/* With the lock held. */
+static watch *watch_if_due(const launch *l) {
+    if (l->slot == NO_SLOT || !l->queue->can_be_watched) return NULL;
+    if (!l->wants_gate && !queue_wants_watch(l->queue, l->slot)) return NULL;
+    watch *w = malloc(l->watch_bytes);
+    if (w) queue_fill_watch(l->queue, l->slot, w);
+    return w;
+}
+
+bool launch_begin(launch *l) {
+    const settings *chosen = current_settings;
+    bool is_new_slot = false;
+    l->slot = NO_SLOT;
+    l->watch = NULL;
+    l->wants_gate = chosen->gated;
+    if (l->shape.kernel) {
+        pthread_mutex_lock(&lock);
+        l->slot = slots_find(&l->shape, l->queue->device, chosen, &is_new_slot);
+        l->watch = watch_if_due(l);
+        pthread_mutex_unlock(&lock);
+    }
+    if (!chosen->strict) return true;
+    if (is_new_slot) link_ask(OP_ANALYSED);
+    if (!link_has_failed) return true;
+    has_refused = true;
+    launch_end(l, false);
+    return false;
+}
+
+void launch_take_back(launch *l) {
+    pthread_mutex_lock(&lock);
+    queue_take_back(l->queue, l->slot, l->watch);
+    pthread_mutex_unlock(&lock);
+    free(l->watch);
+}
+
+bool launches_were_refused(void) { return has_refused; }
+
+void launches_forget(void) {
+    pthread_mutex_lock(&lock);
+    slots_forget();
+    pthread_mutex_unlock(&lock);
+}
+
+void launches_after_fork(void) {
+    pthread_mutex_init(&lock, NULL);
+    has_refused = false;
+}

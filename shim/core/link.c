@@ -1,0 +1,304 @@
+#include "link.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "clock.h"
+#include "connect.h"
+#include "say.h"
+
+enum { MAX_UNSENT_BYTES = 64 << 20, COUNTS_BYTES = MAX_SLOTS * sizeof(uint64_t) };
+static const int64_t PATIENCE_NS = 5 * SECOND_NS; /* with a governor that owes an answer and says nothing at all */
+
+/* A thread that waits in link_ask. */
+typedef struct asker {
+    struct asker *next;
+    unsigned ticket;
+    bool answered;
+} asker;
+
+_Atomic uint64_t *launch_counts;
+_Atomic bool link_is_up, link_has_failed;
+
+static int governor = -1, wake[2] = {-1, -1};
+static _Atomic bool strict;
+static _Atomic unsigned tickets, pumps;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of the five below */
+static pthread_cond_t answered = PTHREAD_COND_INITIALIZER;
+static asker *askers;
+static text unsent;
+static size_t sent_bytes; /* from the front of `unsent` */
+static int64_t send_by_ns;
+
+/* The watcher's own. */
+static int64_t silent_ns;
+static char received[4096];
+static size_t received_bytes;
+
+void link_set_strict(bool value) { strict = value; }
+unsigned link_ticket(void) { return ++tickets; }
+void link_wake(void) { send(wake[1], "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+
+static void drop_unsent(void) {
+    free(unsent.bytes);
+    unsent = (text){0};
+    sent_bytes = 0;
+}
+
+/* With no cause, it is meant, and nothing is said. */
+static void go_down(const char *cause) {
+    pthread_mutex_lock(&lock);
+    bool was_up = atomic_exchange(&link_is_up, false);
+    if (was_up && cause) {
+        char line[200];
+        snprintf(line, sizeof line, "%s%s", cause, strict ? " (CLFREQ_STRICT=1)" : "; running on at stock clocks");
+        say(line);
+        if (strict) link_has_failed = true;
+    }
+    if (was_up) shutdown(governor, SHUT_RDWR);
+    drop_unsent();
+    pthread_cond_broadcast(&answered);
+    pthread_mutex_unlock(&lock);
+}
+
+/* Opening. */
+
+/* A later link maps over the same addresses, which other threads may be about to use. */
+static bool map_counts(int memory) {
+    if (ftruncate(memory, COUNTS_BYTES)) return false;
+    int flags = MAP_SHARED | (launch_counts ? MAP_FIXED : 0);
+    void *mapped = mmap((void *)launch_counts, COUNTS_BYTES, PROT_READ | PROT_WRITE, flags, memory, 0);
+    if (mapped == MAP_FAILED) return false;
+    launch_counts = mapped;
+    return true;
+}
+
+/* One byte, with the counts' memory attached. */
+static bool send_hello(int memory) {
+    union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(sizeof memory)];
+    } rights = {.bytes = {0}};
+    rights.header.cmsg_len = CMSG_LEN(sizeof memory);
+    rights.header.cmsg_level = SOL_SOCKET;
+    rights.header.cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(&rights.header), &memory, sizeof memory);
+    struct iovec version = {&(char){PROTOCOL_VERSION}, 1};
+    struct msghdr hello = {
+        .msg_iov = &version, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
+    return sendmsg(governor, &hello, MSG_NOSIGNAL) == 1;
+}
+
+static bool share_counts(void) {
+    int memory = memfd_create("clfreq-counts", MFD_CLOEXEC);
+    bool shared = map_counts(memory) && send_hello(memory);
+    close(memory);
+    return shared;
+}
+
+bool link_open(const char *job, const char *command) {
+    if (wake[0] < 0 && !socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, wake)) {
+        wake[0] = move_high(wake[0]);
+        wake[1] = move_high(wake[1]);
+    }
+    if (governor >= 0) close(governor);
+    governor = connect_to_governor(job, command);
+    link_has_failed = false;
+    link_is_up = true;
+    silent_ns = 0;
+    received_bytes = 0;
+    if (wake[0] < 0 || governor < 0 || !share_counts()) go_down("the governor cannot be reached");
+    return link_is_up;
+}
+
+/* Sending. */
+
+text link_message(const char *op) {
+    text message = {0};
+    text_print(&message, "{\"op\":\"%s\"", op);
+    return message;
+}
+
+static void append(text *message, const void *bytes, size_t length, urgency how) {
+    int64_t deadline_ns = now_ns() + (how == URGENT ? 0 : BATCH_NS);
+    pthread_mutex_lock(&lock);
+    bool is_sooner = !unsent.length || deadline_ns < send_by_ns;
+    if (link_is_up && !message->broken) {
+        text_add(&unsent, message->bytes, message->length);
+        text_add_string(&unsent, "}\n");
+        text_add(&unsent, bytes, length);
+        if (is_sooner) send_by_ns = deadline_ns;
+    }
+    bool is_lost = message->broken || unsent.broken || unsent.length - sent_bytes > MAX_UNSENT_BYTES;
+    pthread_mutex_unlock(&lock);
+    free(message->bytes);
+    if (is_lost) go_down("the governor does not keep up");
+    if (is_sooner && how == URGENT) link_wake();
+}
+
+void link_send(text *message, urgency how) { append(message, NULL, 0, how); }
+void link_send_with_bytes(text *message, const void *bytes, size_t length) { append(message, bytes, length, URGENT); }
+
+/* With the lock held. The watcher bounds the wait for the governor. This bounds the wait for a watcher that a driver
+ * has blocked. */
+static void await_answer(const asker *me) {
+    unsigned pumps_before;
+    do {
+        struct timespec until = {time(NULL) + PATIENCE_NS / SECOND_NS, 0};
+        pumps_before = pumps;
+        while (link_is_up && !me->answered && !pthread_cond_timedwait(&answered, &lock, &until)) continue;
+    } while (link_is_up && !me->answered && pumps != pumps_before);
+}
+
+void link_ask(const char *op) {
+    asker me = {.ticket = link_ticket()};
+    pthread_mutex_lock(&lock);
+    me.next = askers;
+    askers = &me;
+    pthread_mutex_unlock(&lock);
+
+    text message = link_message(op);
+    text_print(&message, ",\"ticket\":%u", me.ticket);
+    link_send(&message, URGENT);
+
+    pthread_mutex_lock(&lock);
+    await_answer(&me);
+    asker **place = &askers;
+    while (*place != &me) place = &(*place)->next;
+    *place = me.next;
+    pthread_mutex_unlock(&lock);
+}
+
+/* With the lock held. Sends what the socket will take, and returns whether that was all. */
+static bool flush(void) {
+    if (!unsent.length) return true;
+    ssize_t sent = send(governor, unsent.bytes + sent_bytes, unsent.length - sent_bytes, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent <= 0) return false;
+    if (sent_bytes) silent_ns = 0; /* the governor has made room, so it is reading */
+    sent_bytes += sent;
+    if (sent_bytes < unsent.length) return false;
+    drop_unsent();
+    return true;
+}
+
+/* Receiving. */
+
+/* What follows a line's first word, or NULL if that is another word. */
+static const char *after_word(const char *line, const char *word) {
+    size_t length = strlen(word);
+    return !strncmp(line, word, length) && line[length] == ' ' ? line + length + 1 : NULL;
+}
+
+static void obey(const char *line, void (*on_go)(unsigned)) {
+    const char *rest;
+    if ((rest = after_word(line, ANSWER_GO))) {
+        unsigned ticket = strtoul(rest, NULL, 10);
+        pthread_mutex_lock(&lock);
+        for (asker *a = askers; a; a = a->next) a->answered |= a->ticket == ticket;
+        pthread_cond_broadcast(&answered);
+        pthread_mutex_unlock(&lock);
+        on_go(ticket);
+    } else if ((rest = after_word(line, ANSWER_SAY))) {
+        say(rest);
+    } else if (!strcmp(line, ANSWER_FAIL)) {
+        link_has_failed = true;
+    } else if (!strcmp(line, ANSWER_OFF)) {
+        go_down(NULL);
+    }
+}
+
+/* Any line ends the governor's silence, which is all that ANSWER_WAIT is for. */
+static void receive(void (*on_go)(unsigned)) {
+    ssize_t got = recv(governor, received + received_bytes, sizeof received - received_bytes, MSG_DONTWAIT);
+    if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    if (got <= 0) {
+        go_down("the governor died");
+        return;
+    }
+    silent_ns = 0;
+    received_bytes += got;
+    char *line = received;
+    for (char *end; (end = memchr(line, '\n', received + received_bytes - line)); line = end + 1) {
+        *end = 0;
+        obey(line, on_go);
+    }
+    received_bytes -= line - received;
+    memmove(received, line, received_bytes);
+}
+
+static void take_wake_ups(void) {
+    char bytes[64];
+    if (recv(wake[0], bytes, sizeof bytes, MSG_DONTWAIT) >= 0 || errno == EAGAIN) return;
+    go_down("the application closed clfreq's socket");
+    usleep(10000); /* every later wait will end at once */
+}
+
+static void poll_until(struct pollfd *fds, nfds_t count, int64_t until_ns) {
+    int64_t left_ns = max_ns(0, until_ns - now_ns());
+    struct timespec left = {left_ns / SECOND_NS, left_ns % SECOND_NS};
+    ppoll(fds, count, until_ns == NEVER ? NULL : &left, NULL);
+}
+
+void link_pump(int64_t until_ns, bool awaits_answer, void (*on_go)(unsigned)) {
+    int64_t began_ns = now_ns();
+    pumps++;
+    pthread_mutex_lock(&lock);
+    bool is_full = link_is_up && began_ns >= send_by_ns && !flush();
+    if (unsent.length && !is_full) until_ns = min_ns(until_ns, send_by_ns);
+    bool is_owed = link_is_up && (awaits_answer || askers || is_full);
+    pthread_mutex_unlock(&lock);
+    if (is_owed) until_ns = min_ns(until_ns, began_ns + PATIENCE_NS / 50);
+
+    struct pollfd fds[] = {{.fd = wake[0], .events = POLLIN},
+                           {.fd = link_is_up ? governor : -1, .events = POLLIN | (is_full ? POLLOUT : 0)}};
+    poll_until(fds, 2, until_ns);
+
+    /* Time for which this process itself was stopped is not the governor's silence. */
+    silent_ns = is_owed ? silent_ns + min_ns(now_ns() - began_ns, PATIENCE_NS / 10) : 0;
+    if (fds[0].revents) take_wake_ups();
+    if (fds[1].revents & ~POLLOUT) receive(on_go);
+    if (silent_ns > PATIENCE_NS) go_down("the governor does not answer");
+}
+
+/* Closing. */
+
+static bool await_room(void) {
+    struct pollfd room = {.fd = governor, .events = POLLOUT};
+    poll_until(&room, 1, now_ns() + PATIENCE_NS);
+    return room.revents == POLLOUT;
+}
+
+void link_close(void) {
+    pthread_mutex_lock(&lock);
+    while (link_is_up && !flush() && await_room()) continue;
+    pthread_mutex_unlock(&lock);
+    go_down(NULL);
+}
+
+static void close_once(int *fd) {
+    if (*fd >= 0) close(*fd);
+    *fd = -1;
+}
+
+/* The child must not keep the parent's job alive, nor count into the parent's memory. */
+void link_after_fork(void) {
+    pthread_mutex_init(&lock, NULL);
+    pthread_cond_init(&answered, NULL);
+    close_once(&governor);
+    close_once(&wake[0]);
+    close_once(&wake[1]);
+    link_is_up = link_has_failed = false;
+    unsent = (text){0}; /* not freed: another thread may have been growing it */
+    sent_bytes = 0;
+    askers = NULL;
+    int private_zeros = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    if (launch_counts) mmap((void *)launch_counts, COUNTS_BYTES, PROT_READ | PROT_WRITE, private_zeros, -1, 0);
+}

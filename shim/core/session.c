@@ -1,0 +1,182 @@
+#include "session.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "clock.h"
+#include "launches.h"
+#include "link.h"
+#include "records.h"
+#include "settings.h"
+#include "watcher.h"
+
+_Atomic session_stage session_state;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static session_tap *taps;
+static char job[96], *start_command;
+static bool is_connected, is_from_python;
+static _Atomic bool is_exiting;
+
+void session_add_tap(session_tap *tap) {
+    tap->next = taps;
+    taps = tap;
+}
+
+static void make_taps_forget(bool is_new_governor) {
+    for (session_tap *tap = taps; tap; tap = tap->next) tap->forget(is_new_governor);
+}
+
+/* Ending. */
+
+/* With the lock held. The governor answers once the clocks are back and the report is written. */
+static void disconnect(void) {
+    if (!is_connected) return;
+    watcher_open_gates();
+    /* A driver that is still at work when it is torn down can crash, and a pause would change the odds. */
+    if (!is_exiting || !watches_open) link_ask(OP_LEAVE);
+    link_close();
+    watcher_stop();
+    is_connected = false;
+}
+
+void session_end(bool for_good) {
+    pthread_mutex_lock(&lock);
+    if (for_good)
+        session_state = SESSION_OFF;
+    else if (session_is_on())
+        session_state = SESSION_WANTED;
+    disconnect();
+    pthread_mutex_unlock(&lock);
+}
+
+/* exit() runs its thread's destructors before any exit handler, so the driver is still whole during this wait. */
+extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *library) __attribute__((weak));
+static void before_exit_handlers(void *unused) {
+    (void)unused;
+    is_exiting = true;
+    session_end(true);
+}
+
+static void at_exit(void) {
+    before_exit_handlers(NULL);
+    /* A program that ignores error codes must not seem to succeed. */
+    if (launches_were_refused() && !is_from_python) {
+        fflush(NULL);
+        _exit(1);
+    }
+}
+
+static void after_fork(void) {
+    pthread_mutex_init(&lock, NULL);
+    records_after_fork();
+    link_after_fork();
+    watcher_after_fork();
+    launches_after_fork();
+    for (session_tap *tap = taps; tap; tap = tap->next) tap->after_fork();
+    is_connected = false;
+    if (session_is_on()) session_state = SESSION_WANTED;
+}
+
+/* Beginning. All but session_connect and session_configure are called with the lock held. */
+
+static void register_handlers_once(void) {
+    static bool is_registered;
+    if (is_registered) return;
+    is_registered = true;
+    atexit(at_exit);
+    bool is_main_thread = syscall(SYS_gettid) == getpid();
+    if (__cxa_thread_atexit_impl && is_main_thread) __cxa_thread_atexit_impl(before_exit_handlers, NULL, &lock);
+    pthread_atfork(NULL, NULL, after_fork);
+}
+
+static void connect_once(void) {
+    register_handlers_once();
+    if (is_connected) return;
+    make_taps_forget(true);
+    launches_forget();
+    if (link_open(job, start_command) && !watcher_start()) link_close();
+    is_connected = true;
+}
+
+static void announce_settings(void) {
+    text message = link_message(OP_CONFIGURE);
+    text_add_string(&message, ",\"settings\":");
+    text_add_string(&message, current_settings->json);
+    link_send(&message, URGENT);
+}
+
+static session_stage decide(const char *policy, const char *slowdown, const char *mode) {
+    return settings_use(policy, slowdown, mode) && !current_settings->is_off ? SESSION_WANTED : SESSION_OFF;
+}
+
+static void decide_from_environment(void) {
+    const char *policy = getenv(SETTING_VARIABLES[SETTING_POLICY]);
+    const char *slowdown = getenv(SETTING_VARIABLES[SETTING_MAX_SLOWDOWN]);
+    const char *mode = getenv(SETTING_VARIABLES[SETTING_MODE]);
+    session_state = policy && *policy ? decide(policy, slowdown, mode) : SESSION_OFF;
+
+    const char *given_job = getenv("_CLFREQ_JOB"), *command = getenv("_CLFREQ_GOVERNOR");
+    if (given_job)
+        snprintf(job, sizeof job, "%s", given_job);
+    else
+        snprintf(job, sizeof job, "clfreq-%d-%llx", getpid(), (long long)now_ns());
+    start_command = command ? strdup(command) : NULL;
+}
+
+bool session_connect(void) {
+    int saved_errno = errno;
+    pthread_mutex_lock(&lock);
+    if (session_state == SESSION_UNDECIDED) decide_from_environment();
+    if (session_state == SESSION_WANTED) {
+        connect_once();
+        announce_settings();
+        session_state = SESSION_ON;
+    }
+    pthread_mutex_unlock(&lock);
+    errno = saved_errno;
+    return session_is_on();
+}
+
+bool session_configure(const char *new_job, const char *command, const char *policy, const char *slowdown,
+                       const char *mode) {
+    pthread_mutex_lock(&lock);
+    if (strcmp(job, new_job) || !link_is_up) disconnect();
+    if (!session_is_on()) make_taps_forget(false);
+    snprintf(job, sizeof job, "%s", new_job);
+    free(start_command);
+    start_command = strdup(command);
+    is_from_python = true;
+    session_state = decide(policy, slowdown, mode);
+    bool may_hold_clocks = is_connected;
+    pthread_mutex_unlock(&lock);
+
+    if (!session_turns_on()) return true;
+    if (may_hold_clocks && current_settings->observes) session_ask(OP_SYNC);
+    if (!current_settings->strict) return true;
+    link_ask(OP_ANALYSED);
+    return !link_has_failed;
+}
+
+/* In between. */
+
+/* The link stays, so that the report can still be had and a later install() carries on. */
+void session_pause(void) {
+    pthread_mutex_lock(&lock);
+    session_state = SESSION_OFF;
+    if (is_connected) {
+        watcher_open_gates();
+        link_ask(OP_PAUSE);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void session_ask(const char *op) {
+    if (!link_is_up) return;
+    watcher_sweep();
+    link_ask(op);
+}

@@ -1,0 +1,33 @@
+/* The shim is on if CLFREQ_POLICY is set at the first intercepted call, or once clfreq.install() says so. */
+#pragma once
+#include <stdbool.h>
+
+/* What the session tells each tap. */
+typedef struct session_tap {
+    /* Calls have gone unseen, so a handle may now mean another object. A new governor also knows no device or program.
+     */
+    void (*forget)(bool is_new_governor);
+    void (*after_fork)(void); /* in the child */
+    struct session_tap *next;
+} session_tap;
+
+void session_add_tap(session_tap *); /* from a constructor */
+
+typedef enum { SESSION_UNDECIDED, SESSION_WANTED, SESSION_ON, SESSION_OFF } session_stage;
+extern _Atomic session_stage session_state;
+
+static inline bool session_is_on(void) { return session_state == SESSION_ON; }
+
+/* As session_is_on, but it first decides, and connects if that is wanted. */
+bool session_connect(void);
+static inline bool session_turns_on(void) {
+    session_stage stage = session_state;
+    return stage == SESSION_ON || (stage != SESSION_OFF && session_connect());
+}
+
+/* For clfreq/taps/shim.py. Configuring is false for a failure under CLFREQ_STRICT=1. */
+bool session_configure(const char *job, const char *command, const char *policy, const char *slowdown,
+                       const char *mode);
+void session_pause(void);
+void session_ask(const char *op); /* after reporting every watched launch that is over */
+void session_end(bool for_good);
