@@ -15,6 +15,10 @@ enum { GATED_POLL_NS = 100000 }; /* the GPU stands idle until the watcher finds 
 enum { QUIET_PER_PAUSE = 64 };   /* polls slow down while nothing changes, which keeps a duration's error near 1% */
 enum { SWEEP_CHECK_NS = 100000, SWEEP_CHECKS = 10000, STOP_PATIENCE_S = 2 }; /* with a watcher that a driver blocks */
 
+/* Waking a thread can take 100 us, and a launch that is over by then would seem to take no time. So in a stream of
+ * short launches, the watcher keeps to its grid until the next sample is overdue. */
+enum { LINGER_NS = 2 * WATCH_EVERY_NS };
+
 /* The open watches of one queue, oldest first. */
 typedef struct lane {
     struct lane *next;
@@ -40,7 +44,7 @@ static _Atomic(watch *) arrivals; /* newest first */
 /* The thread's own. */
 static lane *lanes;
 static grid looks;
-static int64_t swept_ns, changed_ns;
+static int64_t swept_ns, changed_ns, linger_until_ns;
 
 /* Reports. */
 
@@ -111,6 +115,7 @@ static void finish(watch *w, const sweep *s, outcome result, bool has_more) {
         end_ns = w->start_ns + exact_ns;
     else if (exact_ns)
         w->start_ns = end_ns - exact_ns;
+    if (w->before.size) linger_until_ns = s->now + LINGER_NS;
     slot_note_duration(w->slot, end_ns - w->start_ns);
     report_end(w, end_ns, result == SUCCEEDED, has_more);
 }
@@ -224,7 +229,7 @@ static void on_go(unsigned ticket) {
 
 static void wait_after(const sweep *s) {
     int64_t pause_ns = min_ns((s->now - changed_ns) / QUIET_PER_PAUSE, SLOWEST_POLL_NS);
-    if (!lanes)
+    if (!lanes && s->now >= linger_until_ns)
         grid_plan(&looks, s->now, NEVER);
     else if (s->now >= looks.due_ns)
         grid_plan(&looks, s->now, pause_ns);
