@@ -231,6 +231,43 @@ static void look(int count) {
     for (int i = 0; i < count; i++) printf("%d\n", result(i));
 }
 
+/* A launch that is sure to be watched, and so carries all that went unwatched before it. */
+static void launch_after_a_gap(cl_command_queue on, cl_kernel kernel) {
+    CL(Finish)(on);
+    usleep(15000);
+    launch(on, kernel);
+    CL(Finish)(on);
+}
+
+/* Queue n of three gets n * `rounds` launches of `count`, a fifth as many of `wave`, and one more of `count`. The third
+ * is made once the second has been released, and is likely to get its handle. The driver refuses some launches. */
+static void queues(int rounds) {
+    cl_kernel count = kernel_of("count", 1), wave = kernel_of("wave", 1), unset = CL(CreateKernel)(program, "count", NULL);
+    for (int n = 1; n <= 3; n++) {
+        cl_command_queue on = n == 1 ? queue : CL(CreateCommandQueue)(context, device, 0, NULL);
+        for (int i = 0; i < n * rounds; i++) {
+            launch(on, count);
+            if (i % 5 == 0) launch(on, wave);
+            if (i % 7 == 0 && !CL(EnqueueNDRangeKernel)(on, count, 1, NULL, &one, &(size_t){3}, 0, NULL, NULL)) exit(5);
+            if (i % 90 == 0 && !CL(EnqueueTask)(on, unset, 0, NULL, NULL)) exit(5);
+            if (i % 50 == 0) CL(Finish)(on);
+        }
+        launch_after_a_gap(on, count);
+        if (n > 1) CL(ReleaseCommandQueue)(on);
+    }
+}
+
+/* Three launches that wait in the queue together, and then one alone. */
+static void backlog(void) {
+    cl_kernel kernel = kernel_of("count", 1);
+    cl_event later = CL(CreateUserEvent)(context, NULL);
+    for (int i = 0; i < 3; i++) CL(EnqueueTask)(queue, kernel, 1, &later, NULL);
+    CL(SetUserEventStatus)(later, CL_COMPLETE);
+    CL(Finish)(queue);
+    getchar();
+    launch_after_a_gap(queue, kernel);
+}
+
 static void exit_from_callback(cl_event event, cl_int status, void *data) { exit(event && status && !data ? 7 : 8); }
 
 /* Ends with a kernel that the driver has yet to compile, or from inside the driver. */
@@ -273,6 +310,8 @@ int main(int argc, char **argv) {
     if (!strcmp(scenario, "threads")) threads(atoi(argument));
     if (!strcmp(scenario, "cost")) cost(atoi(argument));
     if (!strcmp(scenario, "look")) look(atoi(argument));
+    if (!strcmp(scenario, "queues")) queues(atoi(argument));
+    if (!strcmp(scenario, "backlog")) backlog();
     if (!strcmp(scenario, "leave-early")) leave_early(argument);
     if (!strcmp(scenario, "exec")) fork_and_exec(argv[0]);
     return 0;
