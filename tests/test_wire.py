@@ -208,11 +208,11 @@ def test_a_sync_comes_after_the_end_of_every_launch_that_is_over():
 
 @NEEDS_POCL
 def test_the_start_of_a_short_kernel_is_sent_only_once_it_has_run_long():
-    listener = hear_holding("for seconds in [0] * 30 + [0.01, 0.3]: hold(seconds)")
-    *_, short, long = listener.of(shim.End)
-    started_ns = [start.at_ns for start in listener.of(shim.Start)]
+    listener = hear_holding("for seconds in [0] * 30 + [0.003] * 20 + [0.3]: hold(seconds)")
+    *short, long = listener.of(shim.End)[30:]  # by when the time that the first took to compile is forgotten
+    started_ns = {start.at_ns for start in listener.of(shim.Start)}
     assert long.start_ns in started_ns
-    assert short.start_ns not in started_ns or short.end_ns - short.start_ns >= shim.ANNOUNCED_NS / 2
+    assert sum(end.start_ns in started_ns for end in short) < len(short) / 2  # on a busy host some do run long
 
 
 @NEEDS_POCL

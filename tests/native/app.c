@@ -242,7 +242,8 @@ static void launch_after_a_gap(cl_command_queue on, cl_kernel kernel) {
 /* Queue n of three gets n * `rounds` launches of `count`, a fifth as many of `wave`, and one more of `count`. The third
  * is made once the second has been released, and is likely to get its handle. The driver refuses some launches. */
 static void queues(int rounds) {
-    cl_kernel count = kernel_of("count", 1), wave = kernel_of("wave", 1), unset = CL(CreateKernel)(program, "count", NULL);
+    cl_kernel count = kernel_of("count", 1), wave = kernel_of("wave", 1);
+    cl_kernel unset = CL(CreateKernel)(program, "count", NULL);
     for (int n = 1; n <= 3; n++) {
         cl_command_queue on = n == 1 ? queue : CL(CreateCommandQueue)(context, device, 0, NULL);
         for (int i = 0; i < n * rounds; i++) {
