@@ -1,70 +1,129 @@
 """The closed loop, live: PoCL kernels last and draw what measured sweeps say for the simulated GPU's clock.
 
-Each pair of applications runs twice under `greenest`, from pyopencl and from C, with a model that was fitted without
-them. The kernels' source says nothing of the curves that they follow, so the governor has only its measurements.
+`savings` runs pairs of applications twice under `greenest`. `limit` runs three programs under `balanced`, each between
+two runs at stock. The model was fitted without the applications, and the kernels' source says nothing of the curves
+that they follow, so the governor has only its measurements.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
-import random
+import subprocess
+import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from random import Random
 
-import loop
 import numpy as np
 
-from clfreq.model import default, library
-from clfreq.training.default import family, fit
-from clfreq.training.sweeps import Sweep, read_sweep
+from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
+from clfreq.training.sweeps import read_sweeps
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from virtual import Program, Truth, shapes  # noqa: E402
+from virtual.baselines import baselines  # noqa: E402
+from virtual.program import Burst, Gap, Loop, lasting, serial  # noqa: E402
+from virtual.world import REPORTED_FOLDS, World, slowed_by_core, worlds  # noqa: E402
+
+from closed_loop import accounts, loop  # noqa: E402
 
 GPUS = ("a100-sxm4", "v100-pcie", "quadro-rtx-8000")
 SHAPES = {"phases of 10 ms kernels": (0.01, 250), "alternating 200 ms kernels": (0.2, 1)}  # a launch, and a run of them
+PARTS = ("savings", "limit")
+SWITCH_S = 0.005  # of the simulated NVML
 
 
-def kernel(sweep: Sweep, name: str, stock_s: float) -> loop.Kernel:
-    rows = sorted(sweep.measurements[name], key=lambda row: row.clocks)
-    stock_ms = next(row.time_ms for row in rows if row.clocks == sweep.table.stock)
-    times = [stock_s * row.time_ms / stock_ms for row in rows]
-    return loop.Kernel([row.clocks.core_mhz for row in rows], times, [row.energy_mj / row.time_ms for row in rows])
+@contextlib.contextmanager
+def fresh(world: World, language: str) -> Iterator[tuple[list[str], Path]]:
+    """A simulated GPU on which nothing has been learned yet. Gives the host's command, and a folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(CLFREQ_NVML=f"sim:{world.name}", CLFREQ_STATE_DIR=scratch, CLFREQ_CACHE_DIR=scratch)
+        loop.install(world)
+        yield loop.host(language, Path(scratch)), Path(scratch)
 
 
-def save_model_without(names: list[str], sweep: Sweep, sweeps: list[Sweep]) -> None:
-    """Where the governor looks first. It replaces every embedded GPU that knows one of these applications."""
-    unseen = set(map(family, names))
-    chips = [fit(replace(s, workloads=[w for w in s.workloads if family(w.name) not in unseen])) for s in sweeps]
-    default.DefaultModel(tuple(chips)).save(library.fitted_path(sweep.table.name, default.KIND, simulated=True))
+@contextlib.contextmanager
+def busy_loops(count: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(process.kill)
+        yield
+
+
+def show_savings(chosen: Sequence[World], seconds: float, random: Random) -> None:
+    totals = {language: np.zeros(3) for language in loop.LANGUAGES}
+    for place, world in enumerate(chosen):
+        apps, shape = random.sample(world.apps, 2), list(SHAPES)[place % len(SHAPES)]
+        launch_s, length = SHAPES[shape]
+        turns = [Loop([shapes.call(app, launch_s)], length) for app in apps]
+        program = serial(world, turns * max(round(seconds / launch_s / length / 2), 1))
+        best = baselines(program, SWITCH_S).oracle(Policy("greenest"))
+        for language, total in totals.items():
+            with fresh(world, language) as (command, scratch):
+                runs = [loop.run(command, program, "greenest", scratch) for _ in range(2)]
+            savings = [accounts.accounted(run).saving for run in runs]
+            total += (*savings, best)
+            switches = [run.report["switches"] for run in runs if run.report]
+            saved = ", then ".join(f"{one:.1%} ({n} switches)" for one, n in zip(savings, switches, strict=True))
+            names = " + ".join(app.name for app in apps)
+            print(f"{world.name}, {names}, {shape}, {language}: {saved} of {best:.1%}", flush=True)
+    for language, (first, second, best) in totals.items():
+        print(f"simulated, from {language}: {first / best:.0%} of the best saving, then {second / best:.0%}")
+
+
+def scenarios(world: World, seconds: float) -> dict[str, tuple[Program, int]]:
+    """Each with the busy loops beside it. They use the application that lower clocks slow most, and the least."""
+    flat, *_, steep = sorted(world.apps, key=lambda app: slowed_by_core(world.table, app.time_s))
+    one = shapes.call(steep, 0.1)
+    paused = [Burst([lasting([one], 0.15 * seconds)]), Burst([lasting([one], 0.6 * seconds)], 1.25 * seconds)]
+    together = Burst([[Loop([shapes.call(steep, 0.2)])], [Loop([shapes.call(flat, 0.005)], 20)]])
+    return {
+        "after a pause": (Program(world, [paused]), 0),
+        "on two queues": (Program(world, [[together] * round(seconds / 0.3)]), 0),
+        "beside three busy loops": (shapes.looped(world, [shapes.call(steep, 0.02)] * 3 + [Gap(0.005)], seconds), 3),
+    }
+
+
+def show_limit(world: World, seconds: float) -> None:
+    print(f"{world.name}, simulated, under a limit of {BALANCED_SLOWDOWN:.0%}, by the program's own timing:")
+    for name, (program, load) in scenarios(world, seconds).items():
+        for language in loop.LANGUAGES:
+            with fresh(world, language) as (command, scratch), busy_loops(load):
+                before, run, after = [loop.run(command, program, one, scratch) for one in (None, "balanced", None)]
+            assert run.report
+            truth = Truth(accounts.timed([run]), accounts.timed([before, after]))
+            doubt = abs(Truth(accounts.timed([before]), accounts.timed([after])).slowdown)
+            print(
+                f"{name}, {language}: {truth.slowdown:.1%} slower (the runs at stock differ by {doubt:.1%}; "
+                f"{accounts.accounted(run, with_delays=True).slowdown:.1%} by the kernels' accounts), "
+                f"excess {truth.excess(BALANCED_SLOWDOWN):+.1%}, "
+                f"reported {run.report['gpus'][0]['slowdown']:.1%}; saved {truth.saving:.1%}",
+                flush=True,
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="?", default=Path("../shared/sweeps"))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    if not args.seconds >= 1:
+        parser.error("--seconds must be 1 or more")
     if not args.sweeps.is_dir():
         parser.exit(0, f"skipped: there are no sweeps in {args.sweeps}\n")
-    sweeps = {name: read_sweep(args.sweeps / name) for name in (*GPUS, "v100-sxm2", "gtx-titan-x")}
-    chance, totals = random.Random(args.seed), {"pyopencl": np.zeros(3), "C": np.zeros(3)}
-    for place, gpu in enumerate(GPUS):
-        sweep, shape = sweeps[gpu], list(SHAPES)[place % len(SHAPES)]
-        names = chance.sample([w.name for w in sweep.workloads if w.role == "app"], 2)
-        launch_s, length = SHAPES[shape]
-        schedule = ("0" * length + "1" * length) * round(args.seconds / launch_s / length / 2)
-        kernels = [kernel(sweep, name, launch_s) for name in names]
-        for language, total in totals.items():
-            with tempfile.TemporaryDirectory() as scratch:
-                os.environ.update(CLFREQ_NVML=f"sim:{gpu}", CLFREQ_STATE_DIR=scratch, CLFREQ_CACHE_DIR=scratch)
-                save_model_without(names, sweep, list(sweeps.values()))
-                command = loop.host(language, Path(scratch))
-                runs = [loop.run(command, kernels, schedule, "greenest", Path(scratch)) for _ in range(2)]
-            total += (runs[0].saving, runs[1].saving, runs[0].best_saving)
-            saved = ", then ".join(f"{run.saving:.1%} ({run.switches} switches)" for run in runs)
-            print(f"{gpu}, {' + '.join(names)}, {shape}, {language}: {saved} of {runs[0].best_saving:.1%}", flush=True)
-    for language, (first, second, best) in totals.items():
-        print(f"simulated, from {language}: {first / best:.0%} of the best saving, then {second / best:.0%}")
+    by_name = {world.name: world for world in worlds(read_sweeps([args.sweeps]), REPORTED_FOLDS[0])}
+    chosen = [by_name[name] for name in GPUS]
+    if "savings" in args.parts:
+        show_savings(chosen, args.seconds, Random(args.seed))
+    if "limit" in args.parts:
+        show_limit(chosen[args.seed % len(chosen)], args.seconds)
 
 
 if __name__ == "__main__":

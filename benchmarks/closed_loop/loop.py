@@ -1,90 +1,83 @@
-"""Runs kernels that follow the simulated clock through the real shim, governor and keeper."""
+"""Runs a program live on the simulated GPU of its world, through the real shim, governor and keeper."""
 
 from __future__ import annotations
 
-import functools
 import json
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import pyopencl as cl
+from virtual import Program
+from virtual.world import World
 
+from clfreq.gpu import catalog
 from clfreq.gpu.simulated import SimulatedGpu, Simulation
+from clfreq.model import default, library
 from clfreq.system.folders import simulated_gpus, state_dir
+from closed_loop.accounts import LiveRun
+from closed_loop.board import Board
+from closed_loop.plan import Plan
 
 HERE = Path(__file__).parent
-CLOCKS = np.arange(4096)
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """At ascending core clocks."""
-
-    core_mhz: Sequence[int]
-    time_s: Sequence[float]
-    power_w: Sequence[float]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Of the kernels themselves, by their own accounts, against the same launches at stock."""
-
-    saving: float
-    best_saving: float  # with every launch at its clock of least energy, and switches free
-    slowdown: float
-    switches: int
-
-
-@functools.cache
-def cycles_per_second() -> float:
-    context = cl.create_some_context(interactive=False)
-    queue, now = cl.CommandQueue(context), np.zeros(1, np.uint64)
-    kernel = cl.Program(context, (HERE / "kernels.cl").read_text()).build().cycles
-    buffer, readings = cl.Buffer(context, cl.mem_flags.READ_WRITE, 8), []
-    for pause_s in (0, 0.5, 0):
-        kernel(queue, (1,), None, buffer)
-        cl.enqueue_copy(queue, now, buffer)
-        readings.append((int(now[0]), time.monotonic()))
-        time.sleep(pause_s)
-    return (readings[2][0] - readings[1][0]) / (readings[2][1] - readings[1][1])
+LANGUAGES = ("pyopencl", "C")
+TICK_S = 0.002
 
 
 def host(language: str, scratch: Path) -> list[str]:
     if language == "pyopencl":
         return [sys.executable, str(HERE / "host.py")]
-    subprocess.run(
-        ["cc", "-Wall", "-Wextra", "-Werror", HERE / "host.c", "-o", scratch / "host", "-lOpenCL"], check=True
-    )
+    flags = "-Wall", "-Wextra", "-Werror"
+    subprocess.run(["cc", *flags, HERE / "host.c", "-o", scratch / "host", "-lOpenCL"], check=True)
     return [str(scratch / "host")]
 
 
-def run(command: list[str], kernels: Sequence[Kernel], schedule: str, policy: str, scratch: Path) -> Outcome:
-    """On the GPU that CLFREQ_NVML simulates. The whole schedule is queued at once."""
-    simulation = Simulation(simulated_gpus() or "", state_dir())
-    times = np.array([np.interp(CLOCKS, k.core_mhz, k.time_s) for k in kernels])
-    powers = np.array([np.interp(CLOCKS, k.core_mhz, k.power_w) for k in kernels])
-    np.stack((times * cycles_per_second(), powers), axis=1).tofile(scratch / "tables")
-    arguments = [HERE / "kernels.cl", simulation.path, SimulatedGpu.draw_w.offset // 4, scratch / "tables", schedule]
-    wrapper = [
-        sys.executable,
-        "-m",
-        "clfreq",
-        "run",
-        "--no-summary",
-        "--policy",
-        policy,
-        "--report",
-        f"{scratch}/r.json",
-    ]
-    printed = subprocess.check_output([*wrapper, "--", *command, *map(str, arguments)])
-    energy_j, time_s = np.array(printed.split(), dtype=float) / cycles_per_second()
-    counts, stock = np.array([schedule.count("0"), schedule.count("1")]), simulation.gpus[0].boost_mhz
-    stock_j = counts @ (times * powers)[:, stock]
-    best_j = counts @ [min(np.multiply(k.time_s, k.power_w)) for k in kernels]
-    switches = json.loads((scratch / "r.json").read_text())["switches"]
-    return Outcome(1 - energy_j / stock_j, 1 - best_j / stock_j, time_s / (counts @ times[:, stock]) - 1, switches)
+def _simulation() -> Simulation:
+    return Simulation(simulated_gpus() or "", state_dir())
+
+
+def install(world: World) -> SimulatedGpu:
+    """Gives the governor the world's model, and the GPU that CLFREQ_NVML simulates the world's name and clocks."""
+    gpu, table = _simulation().gpus[0], world.table
+    if catalog.plain_name(gpu.name.decode()) != catalog.plain_name(table.name):
+        gpu.name, gpu.pair_count = table.name.encode(), len(table.pairs)
+        for listed, pair in zip(gpu.pairs, table.pairs, strict=False):
+            listed[:] = pair
+        gpu.core_mhz = gpu.boost_mhz = gpu.default_core_mhz = gpu.application_core_mhz = table.stock.core_mhz
+        gpu.mem_mhz = gpu.default_mem_mhz = gpu.application_mem_mhz = table.stock.mem_mhz
+    world.model.save(library.fitted_path(table.name, default.KIND, simulated=True))
+    return gpu
+
+
+def run(command: list[str], program: Program, policy: str | None, scratch: Path) -> LiveRun:
+    """With no policy, the program runs without clfreq. Its world must have been installed."""
+    plan, simulation = Plan(program), _simulation()
+    source, board_file, plan_file, report = (scratch / name for name in ("kernels.cl", "board", "plan", "report.json"))
+    source.write_text(plan.source())
+    plan_file.write_text("\n".join(plan.lines()) + "\n")
+    board = Board(plan, simulation, board_file)
+    arguments = source, simulation.path, board_file, plan_file, plan.queue_count, len(plan.kernels)
+    command = [*command, *map(str, arguments)]
+    if policy:
+        options = "--no-summary", "--policy", policy, "--report", str(report)
+        command = [sys.executable, "-m", "clfreq", "run", *options, "--", *command]
+    variables = {
+        **os.environ,
+        "POCL_MAX_PTHREAD_COUNT": str(plan.queue_count),
+        "CLFREQ_HOST_WATTS": f"{program.host_w:g}",
+    }
+    board.tick()
+    with subprocess.Popen(command, env=variables) as process:
+        while process.poll() is None:
+            board.tick()
+            time.sleep(TICK_S)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return LiveRun(
+        plan,
+        *map(board.read, ("start", "end", "alone", "watt_cycles")),
+        energy_j=board.energy_j,
+        idle_w=board.idle_j / board.idle_s if board.idle_s else None,
+        report=json.loads(report.read_text()) if policy else None,
+    )

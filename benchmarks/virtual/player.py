@@ -86,7 +86,8 @@ class _Rank:
 
     def _tasks(self, queue: int, steps: list[Step]) -> Tasks:
         """Each is over when the next is asked for."""
-        gpu, shim, ends_s = self.gpu, self._shim, []
+        gpu, shim = self.gpu, self._shim
+        ends_s: list[float] = []
         noise = self._noises.setdefault(queue, _noise(self._seed, queue))
         queued_s = gpu.now_s
         for place, step in enumerate(steps, 1):

@@ -113,7 +113,8 @@ def lasting(body: Sequence[Command], seconds: float) -> list[Loop]:
     """The body over and over, up to the launch with which it has taken this long at stock."""
     body_s = Loop(body).body_s
     times = int(seconds / body_s + 1e-9)
-    left_s, rest = seconds - times * body_s, []
+    left_s = seconds - times * body_s
+    rest: list[Command] = []
     for command in body:
         if left_s <= 1e-9 and (not rest or isinstance(rest[-1], Call)):
             break

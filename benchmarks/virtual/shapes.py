@@ -224,7 +224,8 @@ def after_a_pause(world: World, random: Random, seconds: float, pause_s: float) 
 
 def notebook(world: World, random: Random, seconds: float) -> Program:
     """Three cells, run in any order and for any length, with time to think between them."""
-    cells, bursts = _mix(world, random, 3, 0.001, 0.1), []
+    cells = _mix(world, random, 3, 0.001, 0.1)
+    bursts: list[Burst] = []
     while seconds > 0:
         loops = lasting([random.choice(cells)], _between(random, 0.2, 8))
         bursts.append(Burst([loops], _between(random, 1.5, 20) if bursts else 0.0))

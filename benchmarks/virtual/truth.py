@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from clfreq.model.curve import Floats
+from clfreq.model.curve import Floats, Mask
 from virtual.outcome import Account, Outcome
 from virtual.program import PAUSE_S
 
@@ -48,7 +48,7 @@ class Truth:
         return 1 - self.governed.energy_j / self.stock.energy_j
 
     @cached_property
-    def _follows_pause(self) -> Floats:
+    def _follows_pause(self) -> Mask:
         """For each burst. What is a pause at stock is left out of both runs."""
         return _idle_s(self.stock) > PAUSE_S
 
