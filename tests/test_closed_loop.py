@@ -73,7 +73,7 @@ def test_the_live_gpu_agrees_with_the_virtual_one_at_a_fixed_clock(live, gpu, la
 
 @pytest.mark.parametrize("language", loop.LANGUAGES)
 def test_most_of_the_possible_energy_is_saved_on_a_deep_queue(live, language):
-    program = looped(WORLD, [STREAMING], 8)
+    program = looped(WORLD, [STREAMING], 12)
     truth = accounts.accounted(live(program, "greenest", language))
     assert truth.saving >= 0.75 * baselines(program, 0.005).oracle(Policy("greenest")) > 0.2
 
