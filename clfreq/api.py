@@ -150,7 +150,7 @@ def report() -> Report:
         shim.controls().ask(b"sync")
     with contextlib.suppress(OSError):
         if _job and (reply := hello.ask(hello.connect(_job), hello.REPORT)):
-            return Report(reply["report"])
+            return Report(reply.report)
     values = _layers[next(reversed(_layers))] or settings.resolve()
     return Report.empty(values["CLFREQ_POLICY"], "off")
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "predict": "show a kernel's features, its Pareto set and each policy's choice; needs no GPU",
     "report": "show the report of a run, or merge those of its ranks",
     "compare": "measure a program's time and energy at stock and under the policy",
+    "explain": "say why each clock was chosen, from a job's CLFREQ_TRACE",
     "profiles": "list or clear what earlier runs have learned",
     "doctor": "say what works here, what does not, and how to mend it",
     "status": "show each GPU's clocks and leases",

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from clfreq.cli.report import show
-from clfreq.cli.run import add_settings, command_of
+from clfreq.cli.run import add_settings, command_of, variables_of
 from clfreq.core import settings
 from clfreq.core.errors import InputError, say
 from clfreq.reports import comparison, reader, words
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _environment(args: argparse.Namespace) -> dict[str, str]:
-    env = {**os.environ, **{k: v for k, v in settings.resolve(args.policy, args.max_slowdown).items() if v}}
+    env = {**os.environ, **variables_of(args)}
     if (mode := settings.parse(*(env.get(name, "") for name in settings.VARIABLES)).mode) != "control":
         raise InputError(f"CLFREQ_MODE={mode} forbids setting clocks, so there is nothing to compare stock with")
     if not 2 <= args.runs <= MAX_RUNS:

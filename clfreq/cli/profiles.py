@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
-def _entry(path: Path, profile: profiles.Profile) -> dict[str, Any]:
-    subjects = [*profile["phases"], *filter(None, [profile.get("alone")])]
-    settings = {tuple(map(int, cell["setting"])) for subject in subjects for cell in subject["cells"]}
+def _entry(path: Path, stored: profiles.Stored) -> dict[str, Any]:
+    profile = stored.profile
+    settings = {cell.setting for learned in (*profile.phases, profile.alone) if learned for cell in learned.cells}
     return {
-        "kernel": profile["kernel"],
-        "gpu": profile["gpu"],
-        "time_ms": 1e3 * profile["stock_s"],
+        "kernel": stored.kernel,
+        "gpu": stored.gpu,
+        "time_ms": 1e3 * profile.stock_s,
         "tried": [{"core_mhz": core, "mem_mhz": memory} for core, memory in sorted(settings) if core],
         "saved_unix_s": path.stat().st_mtime,
         "file": str(path),

@@ -14,7 +14,18 @@ from clfreq.taps import routes, wrapper
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--policy", metavar="P", help="fastest, greenest, balanced (the default), edp or ed2p")
     parser.add_argument("--max-slowdown", metavar="S", help="a limit on the slowdown, like 0.03 or 3%%")
+    parser.add_argument(
+        "--limit-on", metavar="T", help="wall (the default): short gaps count as time; gpu: the GPU's work alone does"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
+def variables_of(args: argparse.Namespace) -> dict[str, str]:
+    """The variables that stand for the flags of ``add_settings``. Raises InputError."""
+    values = settings.resolve(args.policy, args.max_slowdown)
+    if args.limit_on is not None:
+        values["CLFREQ_LIMIT_ON"] = settings.parse_word("--limit-on", args.limit_on, settings.LIMITS_ON)
+    return {name: value for name, value in values.items() if value}
 
 
 def command_of(args: argparse.Namespace) -> list[str]:
@@ -56,7 +67,7 @@ def _why_no_launch(command: list[str], used_opencl: bool) -> str:
 
 def run(args: argparse.Namespace) -> int:
     command = command_of(args)
-    env = {**os.environ, **{k: v for k, v in settings.resolve(args.policy, args.max_slowdown).items() if v}}
+    env = {**os.environ, **variables_of(args)}
     if args.report:
         env["CLFREQ_REPORT"] = _report_path(args.report)
     try:
@@ -72,16 +83,17 @@ def run(args: argparse.Namespace) -> int:
         wrapper.become(command, {**os.environ, "CLFREQ_MODE": "off"})
     status = job.run(command)
     last = job.finish() if status not in (126, 127) or job.governor else None
-    for line in last["untold"] if last else ():
+    for line in last.untold if last else ():
         say(line)
-    if last and last["report"]["kernels"]:
+    if last and last.report["kernels"]:
         if sys.stderr and (args.summary or (args.summary is None and os.isatty(2))):
             from clfreq.reports import Report
 
-            print(Report(last["report"]), file=sys.stderr)
+            print(Report(last.report), file=sys.stderr)
     elif job.governor and not last:
         if env.get("CLFREQ_REPORT"):
             say("no report was written, since the governor did not live to the end")
-    elif status == 0 and not (last and last["report"]["notes"]):
-        say(f"no kernel launch was seen: {_why_no_launch(command, bool(last and last['report']['ranks'][0]['pid']))}")
-    return wrapper.end_like(status or int(bool(last and last["failed"])))
+    elif status == 0 and not (last and last.report["notes"]):
+        say(f"no kernel launch was seen: {_why_no_launch(command, bool(last and last.report['ranks'][0]['pid']))}")
+    has_failed = last and last.failed and settings.is_strict(env.get("CLFREQ_STRICT", ""))
+    return wrapper.end_like(status or int(bool(has_failed)))

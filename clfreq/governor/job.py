@@ -2,251 +2,341 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import time
-from collections.abc import Callable
+import logging
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import count
+from pathlib import Path
 
-from clfreq.core import settings
-from clfreq.core.errors import ControlError, InputError, printable
+from clfreq.core import settings as variables
+from clfreq.core.errors import ControlError, InputError
 from clfreq.core.settings import Settings
+from clfreq.governor import kernels
+from clfreq.governor.control.lookahead import Lookahead
+from clfreq.governor.governed_gpu import Context, GovernedGpu
+from clfreq.governor.kernels import Slot
+from clfreq.governor.machine import Machine
+from clfreq.governor.measure import events
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.notices import Notices
+from clfreq.governor.process import Link, Process
+from clfreq.governor.profiles import Stored
 from clfreq.governor.programs import Program, Programs
-from clfreq.governor.slots import Slot
-from clfreq.governor.station import Station
-from clfreq.governor.tap import Message, Tap, text
-from clfreq.gpu import Device, Gpu, match, open_gpus
-from clfreq.keeper.client import KeeperClient
+from clfreq.governor.trace import Tracer
+from clfreq.gpu import Device, match
+from clfreq.system import ranks
+from clfreq.wire import shim
+from clfreq.wire.shim import Answer
 
-REJECTED_HOLDS_STOCK_S = 1.0
+log = logging.getLogger(__name__)
+
 REJECTIONS_TOLD = 3
 
 
 @dataclass(frozen=True)
 class Deferred:
-    tap: Tap | None
+    process: Process | None  # that waits for it
     is_ready: Callable[[], bool]
     act: Callable[[], object]
 
 
+@lru_cache(maxsize=64)
+def _parse(values: tuple[str, ...]) -> Settings:
+    return variables.parse(*map(shim.text, values))
+
+
 class Job:
-    def __init__(self, wake: Callable[[], object]) -> None:
-        self.programs = Programs(wake)
-        self.taps: list[Tap] = []
-        self.slots: list[Slot] = []
-        self.stations: dict[str, Station] = {}
-        self.settings = Settings()  # the latest
-        self.keeper: KeeperClient | None = None
-        self.notes: list[str] = []
-        self.has_failed = False  # under CLFREQ_STRICT=1
+    def __init__(self, machine: Machine, programs: Programs, env: Mapping[str, str]) -> None:
+        self.programs = programs
+        self.processes: list[Process] = []
+        self.gpus: dict[str, GovernedGpu] = {}  # by UUID
+        self.settings = Settings()  # the latest of any process, for the report's title
+        self.first_pid = 0
+        self.notices = Notices(self.processes)
         self.deferred: list[Deferred] = []
-        self.untold: list[str] = []  # notes that no process was there to print
-        self._parsed: dict[tuple[str, ...], Settings] = {}
-        self._rejected: set[Program] = set()
-        self._gpus: list[Gpu] | str
-        try:
-            self._gpus = open_gpus()
-        except ControlError as error:
-            self._gpus = str(error)
+        self._machine, self._env = machine, env
+        self._numbers = count()
+        self._ended: list[Process] = []  # whose programs are still being analysed
+        self._totals: kernels.Totals = {}  # of the other processes that have ended
+        self._rejections = 0
+        self._tracer = Tracer(None, self.notices.note)
+        self._saving = machine.errands()
 
-    # Telling the user.
+    # Time.
 
-    def note(self, message: str) -> None:
-        """Once for the whole job."""
-        if (message := printable(message)) in self.notes:
-            return
-        self.notes.append(message)
-        if listener := next((tap for tap in self.taps if not tap.is_gone), None):
-            listener.send(f"say {message}")
-        else:
-            self.untold.append(message)
+    @property
+    def due_s(self) -> float:
+        return min((gpu.loop.due_s for gpu in self.gpus.values()), default=math.inf)
 
-    def complain(self, cause: str, outcome: str = "running on at stock clocks") -> None:
-        self.note(f"{cause} (CLFREQ_STRICT=1)" if self.settings.strict else f"{cause}; {outcome}")
-        if self.settings.strict:
-            self.has_failed = True
-            for tap in self.taps:
-                tap.send("fail")
+    def turn(self) -> None:
+        """Call it at ``due_s``, and after anything has happened."""
+        while True:
+            for gpu in self.gpus.values():
+                if (now_s := self._machine.now_s()) >= gpu.loop.due_s:
+                    gpu.loop.turn(now_s)
+            if not (ready := next((waiting for waiting in self.deferred if waiting.is_ready()), None)):
+                return
+            self.deferred.remove(ready)
+            ready.act()
 
-    def _tell_of(self, program: Program, name: str) -> None:
-        if program.error and program not in self._rejected:
-            self._rejected.add(program)
-            if len(self._rejected) <= REJECTIONS_TOLD:
-                self.complain(f"cannot analyse the kernel {name} ({program.error})", "it runs at stock clocks")
+    def _flush(self) -> None:
+        for gpu in self.gpus.values():
+            gpu.loop.post(events.Flushed())
+            gpu.loop.turn(self._machine.now_s())
+        self._tracer.flush()
 
-    def collect_analyses(self) -> None:
-        finished = self.programs.collect()
-        for tap in self.taps:
-            for station, slot in tap.running.items():
-                if slot.program in finished:  # it started as a stand-in
-                    station.auto.started(slot.launch(station), time.monotonic())
-        if any(program.error for program in finished):
-            for slot in self.slots:
-                self._tell_of(slot.program, slot.name)
-        if problem := self.programs.analyser.cache.problem:
-            self.complain(problem, "running on")
+    # Processes.
 
-    # The keeper.
+    def join(self, pid: int, link: Link) -> Process:
+        process = Process(next(self._numbers), pid, link)
+        if not process.number:
+            self.first_pid = pid
+            if name := self._env.get("CLFREQ_TRACE", "").strip():
+                self._tracer = Tracer(Path(ranks.expand(name, pid)), self.notices.note)
+        log.info("process %d has joined", pid)
+        self.processes.append(process)
+        return process
 
-    def _keeper(self) -> KeeperClient:
-        self.keeper = self.keeper or KeeperClient()
-        self.keeper.pids = [tap.pid for tap in self.taps if tap.pid]
-        return self.keeper
+    def stop_governing(self, process: Process) -> None:
+        process.is_governed = False
+        for gpu in process.used_gpus:
+            gpu.stop(process.number)
 
-    def lose_keeper(self, cause: str) -> None:
-        """The next keeper undoes what the journal holds as it starts. This job asks nothing more of it."""
-        for station in self.stations.values():
-            station.fail(cause)
-            station.drop_lease()
-        self.close_keeper()
-        with contextlib.suppress(ControlError):
-            KeeperClient().close()
+    @staticmethod
+    def _is_at_rest(process: Process) -> bool:
+        return all(gpu.is_at_rest for gpu in process.used_gpus)
 
-    def close_keeper(self) -> None:
-        keeper, self.keeper = self.keeper, None
-        if keeper:
-            keeper.close()
+    def remove(self, process: Process) -> None:
+        log.info("process %d has gone", process.pid)
+        process.count_launches()
+        self.processes.remove(process)
+        self.deferred = [waiting for waiting in self.deferred if waiting.process is not process]
+        self.stop_governing(process)
+        self._ended.append(process)
+        self._retire()
+
+    def _retire(self) -> None:
+        """Of a process that has ended, only each kernel's totals are kept."""
+        for process in [one for one in self._ended if not any(slot.program.is_pending for slot in one.slots)]:
+            self._ended.remove(process)
+            kernels.declare_each_kernel(process.slots)
+            for gpu in process.used_gpus:
+                gpu.loop.turn(self._machine.now_s())
+            kernels.add_up(self._totals, process.slots, kernels.MAX_KERNELS)
+            for gpu in process.used_gpus:
+                gpu.loop.post(events.Stopped(process.number, for_good=True))
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for process in (*self._ended, *self.processes) for slot in process.slots]
 
     # Messages.
 
-    def _settings(self, tap: Tap, message: Message) -> Settings:
-        values = tuple(message["settings"])
+    def handle(self, process: Process, message: shim.Message, following: bytes = b"") -> None:
+        match message:
+            case shim.End():
+                self._end(process, message)
+            case shim.Start():
+                self._start(process, message)
+            case shim.Slot():
+                self._slot(process, message)
+            case shim.Configure():
+                self._configure(process, message)
+            case shim.Device():
+                process.extensions[message.id] = message.extensions
+                process.gpus[message.id] = self._gpu(process, message) if process.settings.mode != "off" else None
+            case shim.Build() | shim.Link() | shim.Binary():
+                process.add_program(message, following, self.programs)
+            case shim.Saved() if message.id in process.programs:
+                self.programs.saved(process.programs[message.id], message.hash)
+            case shim.Analysed():
+                pending = [program for program in process.programs.values() if program.is_pending]
+                self.answer(process, message.ticket, partial(self._is_prepared, process, pending))
+            case shim.Sync():
+                self.answer(process, message.ticket, partial(self._is_at_rest, process))
+            case shim.Pause() | shim.Leave():
+                self.stop_governing(process)
+                self.answer(process, message.ticket, partial(self._is_at_rest, process))
+
+    def answer(self, process: Process, ticket: int, is_ready: Callable[[], bool]) -> None:
+        self.deferred.append(Deferred(process, is_ready, partial(process.link.send, Answer.GO, ticket)))
+
+    @staticmethod
+    def _is_prepared(process: Process, pending: list[Program]) -> bool:
+        is_opening = process.settings.strict and any(gpu.is_opening for gpu in process.used_gpus)
+        return not is_opening and not any(program.is_pending for program in pending)
+
+    def _settings(self, process: Process, values: tuple[str, ...]) -> Settings:
+        """Wrong ones end the governing of this process, and of no other."""
         try:
-            if values not in self._parsed:
-                self._parsed[values] = settings.parse(*map(text, values))
+            return _parse(values)
         except InputError as error:
-            self.settings = Settings(mode="off", strict=settings.is_strict(values[-1]))
-            self.complain(str(error))
-            tap.send("off")
-            return self.settings
-        return self._parsed[values]
+            is_strict = variables.is_strict(values[variables.VARIABLES.index("CLFREQ_STRICT")])
+            process.settings = Settings(mode="off", strict=is_strict)
+            self.notices.complain(str(error), [process])
+            process.link.send(Answer.OFF)
+            return process.settings
 
-    def _station(self, device: Device) -> Station | None:
-        try:
-            if isinstance(self._gpus, str):
-                raise ControlError(self._gpus)
-            gpu, matched_by = match(device, self._gpus, os.environ.get("CLFREQ_GPU", "").strip())
-            if gpu.uuid not in self.stations:
-                self.stations[gpu.uuid] = Station(gpu, matched_by, self._keeper, self.complain)
-                for station in self.stations.values() if len(self.stations) > 1 else ():
-                    station.auto.idle_earns = False
-        except (ControlError, InputError) as error:
-            self.complain(str(error))
-            return None
-        self.stations[gpu.uuid].open(self.settings)
-        return self.stations[gpu.uuid]
-
-    def handle(self, tap: Tap, message: Message, blob: bytes) -> None:
-        match message["op"]:
-            case "end":
-                self._ended(tap, tap.slots[message["slot"]], message)
-            case "start":
-                self._started(tap, tap.slots[message["slot"]], message)
-            case "slot":
-                self._declared(tap, message)
-            case "settings":
-                self.settings, tap.is_governed = self._settings(tap, message), True
-                if self.settings.mode != "control":
-                    self.stop_governing(tap)
-                if self.settings.strict and isinstance(self._gpus, str):
-                    self.complain(self._gpus)
-            case "device":
-                device = Device(text(message["name"]), message.get("uuid"), message.get("pci"), message["index"])
-                tap.extensions[message["id"]] = message["extensions"]
-                tap.stations[message["id"]] = self._station(device) if self.settings.mode != "off" else None
-            case "build" | "compile" | "link" | "binary":
-                tap.add_program(message, blob, self.programs)
-            case "saved" if message["id"] in tap.programs:
-                self.programs.saved(tap.programs[message["id"]], message["hash"])
-            case "analysed":
-                pending = [program for program in tap.programs.values() if program.is_pending]
-                self.answer(tap, message, lambda: not any(program.is_pending for program in pending))
-            case "pause":
-                self.stop_governing(tap)
-                self.answer(tap, message)
-            case "sync":
-                self.answer(tap, message)
-
-    def answer(self, tap: Tap, message: Message, is_ready: Callable[[], bool] = lambda: True) -> None:
-        self.deferred.append(Deferred(tap, is_ready, lambda: tap.send(f"go {message['ticket']}")))
-
-    def _declared(self, tap: Tap, message: Message) -> None:
-        program, station = tap.programs.get(message["program"]) or Program(""), tap.stations.get(message["device"])
-        slot = Slot(program, text(message["name"]), station, self._settings(tap, message), message)
-        tap.slots.append(slot)
-        self.slots.append(slot)
-        self.programs.hurry(program)
-        self._tell_of(program, slot.name)
-        if station:
-            station.open(slot.settings)
-
-    def _use(self, tap: Tap, slot: Slot, station: Station) -> None:
-        station.auto.settings = slot.settings
-        if tap.is_governed:
-            station.users.add(tap)
-        if slot.program.error and not slot.settings.clocks:
-            station.stock_until_s = time.monotonic() + REJECTED_HOLDS_STOCK_S
-
-    def _started(self, tap: Tap, slot: Slot, message: Message) -> None:
-        if message["ticket"]:
-            self.deferred.append(
-                Deferred(tap, lambda: not slot.program.is_pending, lambda: self._gate(tap, slot, message))
-            )
-        elif station := slot.station:
-            self._use(tap, slot, station)
-            tap.running[station] = slot
-            launch = slot.launch(station)
-            station.auto.started(launch, message["at"] / 1e9)
-            if not station.auto.wish or not launch.has_baseline or launch.stock_s > 0.01:
-                station.due_s = 0
-
-    def _gate(self, tap: Tap, slot: Slot, message: Message) -> None:
-        try:
-            if (station := slot.station) and tap.is_governed and not station.failure:
-                self._use(tap, slot, station)
-                for _ in range(2):  # the first lease may show that the memory clock cannot be set
-                    key, kind = (tap, message["ticket"]), slot.launch(station).kind
-                    station.each.started(key, kind, slot.settings, time.monotonic())
-                    station.act()
-                station.await_clock()
-        finally:
-            tap.send(f"go {message['ticket']}")
-
-    def _ended(self, tap: Tap, slot: Slot, message: Message) -> None:
-        times_s = [nanoseconds / 1e9 for nanoseconds in message["times"]]
-        slot.timed += message["ok"]
-        slot.timed_s += (times_s[2] - times_s[1]) * message["ok"]
-        if not (station := slot.station):
-            return
-        if message["ticket"]:
-            station.each.ended((tap, message["ticket"]), times_s[2] - times_s[1], station.auto.timeline.asked)
-            station.act()
-            return
-        self._use(tap, slot, station)
-        if tap.running.get(station) is slot:
-            del tap.running[station]
-        if message["ok"]:
-            before = [(tap.slots[number].launch(station), count) for number, count in message["bag"]]
-            station.auto.ended(slot.launch(station), times_s, before)
-        else:
-            station.auto.abandon()
-        if station.auto.has_news:
-            station.due_s = 0
-
-    def stop_governing(self, tap: Tap) -> None:
-        tap.is_governed = False
-        for station in self.stations.values():
-            station.users.discard(tap)
-            for key in [key for key in station.each.running if isinstance(key, tuple) and key[0] is tap]:
-                del station.each.running[key]
-            if tap.running.pop(station, None):
-                station.auto.abandon()
-            station.act()
-
-    def save_profiles(self) -> None:
-        for station in self.stations.values():
+    def _configure(self, process: Process, message: shim.Configure) -> None:
+        process.settings = self._settings(process, message.settings)
+        if process.settings.mode != "off" or not self.gpus:
+            self.settings = process.settings
+        if process.settings.mode != "control":
+            self.stop_governing(process)
+        process.is_governed = process.settings.mode != "off"
+        if process.settings.strict and process.is_governed:
             try:
-                station.profiles.save(station.auto)
-            except OSError as error:
-                if not self.programs.analyser.cache.problem:
-                    self.note(f"cannot keep what was learned: {error.strerror}")
+                self._machine.gpus()
+            except ControlError as error:
+                self.notices.complain(str(error), [process])
+
+    def _gpu(self, process: Process, message: shim.Device) -> GovernedGpu | None:
+        device = Device(shim.text(message.name), message.uuid, message.pci, message.index)
+        try:
+            gpu, matched_by = match(device, self._machine.gpus(), self._env.get("CLFREQ_GPU", "").strip())
+            if gpu.uuid not in self.gpus:
+                self.gpus[gpu.uuid] = GovernedGpu(gpu, matched_by, self._context())
+                log.info("the device %s is %s, %s, by its %s", device.name, gpu.name, gpu.uuid, matched_by)
+                for governed in self.gpus.values() if len(self.gpus) > 1 else ():
+                    governed.couple()
+        except (ControlError, InputError) as error:
+            self.notices.complain(str(error), [process])
+            return None
+        self._admit(process, self.gpus[gpu.uuid], process.settings)
+        return self.gpus[gpu.uuid]
+
+    def _context(self) -> Context:
+        words = tuple(one.value for one in Lookahead)
+        lookahead = Lookahead(variables.parse_word("CLFREQ_LOOKAHEAD", self._env.get("CLFREQ_LOOKAHEAD", ""), words))
+
+        def complain(gpu: GovernedGpu, cause: str) -> None:
+            self.notices.complain(cause, [process for process in self.processes if gpu in process.used_gpus])
+
+        def pids() -> list[int]:
+            return [process.pid for process in self.processes if process.pid]
+
+        return Context(self._machine, lookahead, self._tracer, pids, self.notices.note, complain)
+
+    def _admit(self, process: Process, gpu: GovernedGpu, settings: Settings) -> Settings:
+        """The settings that the process gets on this GPU."""
+        if fault := gpu.fault_in(settings):
+            self.notices.complain(fault, [process])
+            gpu.refusal = fault
+            return settings._replace(mode="observe", clocks=None)
+        if gpu.failure and settings.mode == "control":
+            self.notices.complain(gpu.failure, [process])
+        gpu.open(settings)
+        return settings
+
+    def _slot(self, process: Process, message: shim.Slot) -> None:
+        program, gpu = process.programs.get(message.program) or Program(""), process.gpus.get(message.device)
+        settings = self._settings(process, message.settings)
+        slot = Slot(process.number, message, program, gpu, self._admit(process, gpu, settings) if gpu else settings)
+        process.slots.append(slot)
+        self.programs.hurry(program)
+        self._tell_of_rejection(process, slot)
+
+    def _tell_of_rejection(self, process: Process, slot: Slot) -> None:
+        program = slot.program
+        if not program.error:
+            return
+        self._rejections += not program.is_told
+        if process.settings.strict or (not program.is_told and self._rejections <= REJECTIONS_TOLD):
+            outcome = "it runs at stock clocks" if slot.settings.switch == "launch" else "it is governed by measurement"
+            self.notices.complain(f"cannot analyse the kernel {slot.name} ({program.error})", [process], outcome)
+        program.is_told = True
+
+    def collect_analyses(self) -> None:
+        if not (finished := set(self.programs.collect())):
+            return
+        for process in (*self._ended, *self.processes):
+            for slot in process.slots:
+                if slot.program in finished:
+                    self._tell_of_rejection(process, slot)
+                    if slot.is_declared:
+                        slot.declare()
+        if problem := self.programs.cache_problem:
+            self.notices.complain(problem, self.processes, "running on")
+        self._retire()
+
+    # Launches.
+
+    def _use(self, process: Process, slot: Slot, until_s: float) -> GovernedGpu | None:
+        """The GPU whose loop is to hear of this launch."""
+        if not slot.gpu or not process.is_governed:
+            return None
+        slot.declare()
+        is_observing = process.settings.mode != "control"  # which also holds for launches that were queued before
+        slot.gpu.use(process.number, process.settings if is_observing else slot.settings, until_s)
+        return slot.gpu
+
+    def _start(self, process: Process, message: shim.Start) -> None:
+        slot = process.slots[message.slot]
+        if message.ticket:
+            gate = partial(self._gate, process, slot, message)
+            self.deferred.append(Deferred(process, lambda: not slot.program.is_pending, gate))
+        elif gpu := self._use(process, slot, math.inf):
+            gpu.loop.post(events.Began(process.number, message.slot, message.queue, message.at_ns / 1e9))
+
+    def _gate(self, process: Process, slot: Slot, message: shim.Start) -> None:
+        if not (gpu := self._use(process, slot, math.inf)):
+            return process.link.send(Answer.GO, message.ticket)
+        loop = gpu.loop
+        loop.post(events.Gated(process.number, message.slot, message.ticket))
+
+        def has_clocks() -> bool:
+            return gpu.is_at_rest and (not loop.meter.timeline.is_settling or loop.meter.timeline.asked == STOCK)
+
+        def go() -> None:
+            process.link.send(Answer.GO, message.ticket)
+            if process.is_governed:
+                loop.post(events.Began(process.number, message.slot, message.queue, self._machine.now_s()))
+
+        return self.deferred.append(Deferred(process, has_clocks, go))
+
+    def _end(self, process: Process, message: shim.End) -> None:
+        slot = process.slots[message.slot]
+        queued_s, start_s, end_s = message.queued_ns / 1e9, message.start_ns / 1e9, message.end_ns / 1e9
+        if message.ok:
+            slot.watched.add(end_s - start_s)
+        if not (gpu := self._use(process, slot, end_s)):
+            return
+        for number, _ in message.bag:
+            process.slots[number].declare()
+        rest = message.bag, message.more, message.ticket, message.held_ns / 1e9, message.ok
+        gpu.loop.post(events.Finished(process.number, message.slot, message.queue, queued_s, start_s, end_s, *rest))
+        if message.ticket:  # the clocks go back before the next launch's are set
+            gpu.loop.turn(self._machine.now_s())
+
+    # The end.
+
+    def kernel_totals(self) -> kernels.Totals:
+        """With all that has been heard so far in the meters."""
+        for process in self.processes:
+            process.count_launches()
+        kernels.declare_each_kernel(slots := self.slots)
+        self._flush()
+        totals = dict(self._totals)
+        kernels.add_up(totals, slots)
+        return totals
+
+    def save_profiles(self, wait: bool) -> None:
+        def then(outcome: Exception | None) -> None:
+            if isinstance(outcome, OSError) and not self.programs.cache_problem:
+                self.notices.note(f"cannot keep what was learned: {outcome.strerror}")
+
+        if wait:
+            self._flush()
+        for gpu in self.gpus.values():
+            learned = [Stored(kind.key, kind.name, profile) for kind, profile in gpu.loop.meter.profiles()]
+            self._saving.run(partial(gpu.profiles.save, learned), then)
+        if wait:
+            self._saving.finish()
+
+    def close(self) -> None:
+        for gpu in self.gpus.values():
+            gpu.close()
+        self._tracer.flush()
+        self.programs.close()

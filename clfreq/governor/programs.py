@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 from clfreq.analysis import Analyser, Analysis, Kernel, Unit
 from clfreq.analysis.binaries import Binaries
+from clfreq.analysis.cache import Cache
 from clfreq.core.errors import InputError
 from clfreq.system.files import MB
+
+log = logging.getLogger(__name__)
 
 MAX_WAITING_BYTES = 64 * MB
 WORKER_IDLE_S = 1.0
@@ -23,6 +29,7 @@ class Program:
     is_pending: bool = False
     analysis: Analysis | None = None
     error: str | None = None  # why its source was not analysed; a program with no source has none
+    is_told: bool = False  # whether the user has heard of that
     saved_as: list[str] = field(default_factory=list)  # hashes of binaries still to be remembered
 
     @property
@@ -37,20 +44,80 @@ def _size(program: Program) -> int:
     return sum(len(unit.source) for unit in program.units)
 
 
-class Programs:
-    """``wake`` is called from another thread, after which ``collect`` has something to give."""
+class Analyst(Protocol):
+    """Analyses programs one at a time, in the background."""
+
+    cache: Cache
+
+    def submit(self, program: Program) -> None: ...
+
+    def hurry(self, program: Program) -> None: ...
+
+    def finished(self) -> list[tuple[Program, Analysis | str]]:
+        """Since the last call, each with its analysis or why there is none."""
+
+    def close(self) -> None: ...
+
+
+class AnalysisThread:
+    """``wake`` is called from that thread, after which ``finished`` has something to give."""
 
     def __init__(self, wake: Callable[[], object]) -> None:
-        self.analyser = Analyser()
-        self.binaries = Binaries(self.analyser.cache)
+        self._analyser = Analyser()
+        self.cache = self._analyser.cache
         self._wake = wake
         self._waiting: deque[Program] = deque()
-        self._waiting_bytes = 0
         self._done: deque[tuple[Program, Analysis | str]] = deque()
-        self._by_digest: dict[str, Analysis] = {}
-        self._by_binary: dict[str, Program] = {}
         self._changed = threading.Condition()
         threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, program: Program) -> None:
+        with self._changed:
+            self._waiting.append(program)
+            self._changed.notify()
+
+    def hurry(self, program: Program) -> None:
+        with self._changed:
+            if program in self._waiting:
+                self._waiting.remove(program)
+                self._waiting.appendleft(program)
+
+    def finished(self) -> list[tuple[Program, Analysis | str]]:
+        return [self._done.popleft() for _ in range(len(self._done))]
+
+    def close(self) -> None:
+        self._analyser.close()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting, WORKER_IDLE_S)
+                if not self._waiting:
+                    self._analyser.close()
+                    self._changed.wait_for(lambda: self._waiting)
+                program = self._waiting.popleft()
+            try:
+                self._done.append((program, self._analyser.analyse(program.units)))
+            except InputError as error:
+                self._done.append((program, str(error)))
+            except Exception as error:  # whatever went wrong, somebody may be waiting for this program
+                log.exception("an analysis failed")
+                self._done.append((program, repr(error)))
+            self._wake()
+
+
+class Programs:
+    def __init__(self, analyst: Analyst) -> None:
+        self._analyst = analyst
+        self._binaries = Binaries(analyst.cache)
+        self._waiting_bytes = 0
+        # What no process and no report needs any more is let go.
+        self._by_digest: WeakValueDictionary[str, Analysis] = WeakValueDictionary()
+        self._by_binary: WeakValueDictionary[str, Program] = WeakValueDictionary()
+
+    @property
+    def cache_problem(self) -> str | None:
+        return self._analyst.cache.problem
 
     def analyse(self, program: Program) -> None:
         if self._waiting_bytes + _size(program) > MAX_WAITING_BYTES:
@@ -58,23 +125,19 @@ class Programs:
             return
         program.is_pending = True
         self._waiting_bytes += _size(program)
-        with self._changed:
-            self._waiting.append(program)
-            self._changed.notify()
+        self._analyst.submit(program)
 
     def hurry(self, program: Program) -> None:
-        with self._changed:
-            if program.is_pending and program in self._waiting:
-                self._waiting.remove(program)
-                self._waiting.appendleft(program)
+        if program.is_pending:
+            self._analyst.hurry(program)
 
     def from_binary(self, binary_hash: str, ptx: str) -> Program:
-        if binary_hash not in self._by_binary:
-            program = self._by_binary[binary_hash] = Program(binary_hash, analysis=self.binaries.load(binary_hash))
+        if not (program := self._by_binary.get(binary_hash)):
+            program = self._by_binary[binary_hash] = Program(binary_hash, analysis=self._binaries.load(binary_hash))
             if ptx and not program.analysis:
                 program.units = [Unit(ptx, language="ptx")]
                 self.analyse(program)
-        return self._by_binary[binary_hash]
+        return program
 
     def saved(self, program: Program, binary_hash: str) -> None:
         self._by_binary[binary_hash] = program
@@ -84,12 +147,11 @@ class Programs:
 
     def _remember(self, program: Program) -> None:
         while program.analysis and program.saved_as:
-            self.binaries.save(program.saved_as.pop(), program.analysis)
+            self._binaries.save(program.saved_as.pop(), program.analysis)
 
     def collect(self) -> list[Program]:
-        finished = []
-        while self._done:
-            program, result = self._done.popleft()
+        finished = self._analyst.finished()
+        for program, result in finished:
             if isinstance(result, Analysis):
                 program.analysis = self._by_digest.setdefault(result.digest, result)
             elif program.units[0].language != "ptx":  # such a binary is governed like any other
@@ -97,19 +159,7 @@ class Programs:
             self._waiting_bytes -= _size(program)
             program.units, program.is_pending = [], False
             self._remember(program)
-            finished.append(program)
-        return finished
+        return [program for program, _ in finished]
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting, WORKER_IDLE_S)
-                if not self._waiting:
-                    self.analyser.close()
-                    self._changed.wait_for(lambda: self._waiting)
-                program = self._waiting.popleft()
-            try:
-                self._done.append((program, self.analyser.analyse(program.units)))
-            except Exception as error:  # whatever went wrong, somebody may be waiting for this program
-                self._done.append((program, str(error) if isinstance(error, InputError) else repr(error)))
-            self._wake()
+    def close(self) -> None:
+        self._analyst.close()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import socket
-import time
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -13,94 +12,83 @@ from clfreq import __version__
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.core.settings import Settings
-from clfreq.governor.card import STOCK
+from clfreq.governor.control.choice import policy_choice, with_host
+from clfreq.governor.control.decision import Reason
+from clfreq.governor.governed_gpu import GovernedGpu
 from clfreq.governor.job import Job
-from clfreq.governor.kinds import Kind
-from clfreq.governor.planner import MEASURING, TRYING
-from clfreq.governor.slots import Slot
-from clfreq.governor.station import Station
-from clfreq.governor.subject import Subject, blend
+from clfreq.governor.kernels import KernelTotal
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.launches import Kind
+from clfreq.governor.measure.record import Record
+from clfreq.governor.measure.savings import COMPARED
+from clfreq.governor.measure.workload import Workload
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
 from clfreq.reports import FORMAT
-from clfreq.reports.words import TOO_BRIEF, Entry
+from clfreq.reports.words import Entry
 from clfreq.system import ranks
 
-Decide = Callable[[Subject, Station, Settings], Entry]
+Decide = Callable[[Workload, GovernedGpu, Settings], Entry]
 CURVE_POINTS, KERNELS_WITH_CURVES = 48, 100
 MOSTLY = 0.75  # of the time away from stock; the saving rests on measurements if the kernels that took it have some
 
 
-def _subjects(station: Station) -> list[Subject]:
-    auto = station.auto
-    return [s for s in (*station.each.kernels.values(), *auto.kernels.values(), *auto.phases.known) if s.spent]
-
-
-def _label(subject: Subject) -> str:
-    names = list(dict.fromkeys(kind.name for kind in sorted(subject.mix, key=subject.mix.__getitem__, reverse=True)))
-    return " + ".join(names[:3]) + (f" + {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _choice(subject: Subject, station: Station, settings: Settings) -> tuple[Clocks, str]:
-    """What the governor settled on, or else what it would choose now, and why that is not in force."""
-    has_moved = any(setting != STOCK for setting in subject.spent)
-    if not (has_moved or subject.cells.keys() - {STOCK} or settings.clocks or any(map(_is_analysed, subject.mix))):
-        return STOCK, "not analysed"
-    if not has_moved and not _is_controlled(station):
-        return subject.best(settings), "not controlled" if settings.mode == "control" else "observing only"
-    if subject.reason not in (MEASURING, TRYING):
-        return subject.target, subject.reason
+def _choice(workload: Workload, gpu: GovernedGpu, settings: Settings) -> tuple[Clocks, Reason]:
+    """What the governor held for the longest, or else what it would choose now, and why that is not in force."""
+    record = workload.record
+    if not (workload.away_s or record.comparisons or settings.clocks or workload.is_analysed):
+        return STOCK, Reason.NOT_ANALYSED
+    is_in_control = settings.mode == "control" and gpu.is_controlled
+    if (is_in_control or workload.away_s) and (choices := gpu.loop.choices.get(workload)):
+        spent_s = {setting: record.spent[setting].busy_s if setting in record.spent else 0 for setting in choices}
+        longest = max(reversed(choices), key=spent_s.__getitem__)
+        return longest, choices[longest]
+    setting = policy_choice(record, record.estimate.curve(False), settings)
+    if not workload.away_s and not is_in_control:
+        return setting, Reason.NOT_CONTROLLED if settings.mode == "control" else Reason.OBSERVING
     if settings.clocks:
-        return subject.best(settings), "CLFREQ_CLOCKS"
-    return subject.best(settings), "still learning" if has_moved else TOO_BRIEF
+        return setting, Reason.FIXED
+    return setting, Reason.STILL_LEARNING if workload.away_s else Reason.TOO_BRIEF
 
 
-def _is_analysed(kind: Kind) -> bool:
-    return bool(kind.evidence.shares)
-
-
-def _is_controlled(station: Station) -> bool:
-    return station.is_open and not station.failure and not station.standing_down
-
-
-def _measured(subject: Subject, setting: Clocks) -> Entry:
-    cell, stock = subject.cells.get(setting), subject.cells.get(STOCK)
-    if not cell:
-        return {}
-    figures: Entry = {"core_mhz": cell.reached_mhz and round(cell.reached_mhz)}
-    if stock and subject.has_measured(STOCK) and subject.has_measured(setting):
-        figures |= {"speedup": 1 / cell.ratio if setting != STOCK else 1.0, "power_w": cell.power_w}
-        figures["energy"] = (
-            cell.power_w / stock.power_w / figures["speedup"] if cell.power_w and stock.power_w else None
-        )
-    return {name: value for name, value in figures.items() if value is not None}
+def _measured(record: Record, setting: Clocks) -> Entry:
+    figures: Entry = {}
+    if setting in record.reached_mhz:
+        figures["core_mhz"] = round(record.reached_mhz[setting])
+    found, stock_w = record.comparisons.get(setting), record.stock_w
+    if setting == STOCK and record.has_measured(STOCK):
+        figures |= {"speedup": 1.0, "energy": 1.0, "power_w": stock_w.value} if stock_w else {"speedup": 1.0}
+    elif found and found.felt.error < COMPARED:
+        figures["speedup"] = 1 / (found.work if found.work and found.work.error < COMPARED else found.felt).value
+        if found.energy and found.energy.error < 2 * COMPARED and stock_w:
+            power_w = stock_w.value * found.energy.value / found.felt.value
+            figures |= {"energy": found.energy.value, "power_w": power_w}
+    return figures
 
 
 def _points(curve: Curve, chosen: int) -> list[list[float]]:
+    """Half of them evenly over the table, and half along the Pareto set."""
     front, count = pareto.front(curve), len(curve.table.pairs)
     on_front = front.nonzero()[0].tolist()
-    kept = {
-        chosen,
-        *range(0, count, -(-2 * count // CURVE_POINTS)),
-        *on_front[:: -(-2 * len(on_front) // CURVE_POINTS)],
-    }
+    spread = range(0, count, math.ceil(2 * count / CURVE_POINTS))
+    kept = {chosen, *spread, *on_front[:: math.ceil(2 * len(on_front) / CURVE_POINTS)]}
     return [
         [*curve.table.pairs[i], round(float(curve.speedup[i]), 4), round(float(curve.energy[i]), 4), int(front[i])]
         for i in sorted(kept)
     ]
 
 
-def _decision(subject: Subject, station: Station, settings: Settings, with_curve: bool) -> Entry:
-    setting, reason = _choice(subject, station, settings)
-    chosen, curve = subject.index(setting), subject.curve(settings.host_w)
-    is_refined = curve.basis == "measured"
-    prior = subject.card.predict(blend(subject.mix)[0], subject.stock, settings.host_w) if is_refined else curve
+def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_curve: bool) -> Entry:
+    record, estimate = workload.record, workload.record.estimate
+    setting, reason = _choice(workload, gpu, settings)
+    chosen = estimate.space.place(setting, estimate.stock)
+    curve, prior = (with_host(one, record, settings.host_w) for one in (estimate.curve(False), estimate.prior()))
     energy, spread = float(curve.energy[chosen]), math.exp(INTERVAL_90 * float(curve.energy_sd[chosen]))
-    measured = _measured(subject, setting)
+    measured = _measured(record, setting)
     return {
         "choice": curve.table.pairs[chosen]._asdict(),
-        "stock": subject.stock._asdict(),
-        "reason": reason + (", remembered" if subject.remembered else ""),
+        "stock": estimate.stock._asdict(),
+        "reason": reason.words(settings.policy.name) + (", remembered" if record.is_remembered else ""),
         "predicted": {
             "speedup": float(prior.speedup[chosen]),
             "energy": float(prior.energy[chosen]),
@@ -116,108 +104,73 @@ def _decision(subject: Subject, station: Station, settings: Settings, with_curve
     }
 
 
-def _kernel(slots: list[Slot], homes: dict[Kind, Subject], phases: list[Subject], decide: Decide) -> Entry:
-    main = max(reversed(slots), key=lambda slot: (slot.station is not None, _busy_s(slot), slot.launches))
-    program, kernel = main.program, main.program.kernel(main.name)
+def _kernel(total: KernelTotal, homes: dict[Kind, Workload], phases: dict[Workload, int], decide: Decide) -> Entry:
+    kernel = total.program.kernel(total.name)
     entry: Entry = {
-        "name": main.name,
-        "program": program.digest[:12],
-        "launches": sum(slot.launches for slot in slots),
+        "name": total.name,
+        "program": total.program.digest[:12],
+        "launches": total.launches,
         "analysed": kernel is not None,
         "features": kernel.shares if kernel else None,
-        "error": program.error,
-        "gpu": main.station.gpu.uuid if main.station else None,
+        "error": total.program.error,
+        "gpu": total.gpu.gpu.uuid if total.gpu else None,
         "phase": None,
         **dict.fromkeys(("choice", "stock", "predicted", "measured", "saving", "curve")),
         "reason": "no GPU",
     }
-    if station := main.station:
-        kind, settings = main.launch(station).kind, main.settings
-        subject = (
-            homes.get(kind) or station.auto.kernels.get(kind) or Subject(station.card, {kind: 1.0}, is_phase=False)
-        )
-        if settings.switch == "launch" and not subject.spent:
-            subject = station.each.choose(kind, settings)
-        entry |= decide(subject, station, settings)
-        entry["phase"] = phases.index(subject) if subject.is_phase else None
-    timed = sum(slot.timed for slot in slots)
-    if total_s := sum(map(_busy_s, slots)):
-        times = {"time_ms": 1e3 * total_s / (entry["launches"] or 1), "timed_launches": timed}
+    if total.gpu and total.launch:
+        workload = homes.get(total.launch.kind) or total.gpu.loop.meter.on_its_own(total.launch)
+        entry |= decide(workload, total.gpu, total.settings)
+        entry["phase"] = phases.get(workload)
+    if total.busy_s:
+        times = {"time_ms": 1e3 * total.busy_s / total.launches, "timed_launches": total.watched}
         entry["measured"] = {**times, **(entry["measured"] or {})}
     return entry
 
 
-def _busy_s(slot: Slot) -> float:
-    return slot.launches * slot.mean_s
-
-
-def _savings(station: Station, totals: Entry) -> Entry:
-    """Against a run at stock that did not take place, so these are estimates even where they rest on measurements."""
-    saved_j = doubt_j = away_s = compared_s = 0.0
-    lost_s = station.auto.ledger.lost_s
-    mean_w = (totals["energy_j"] or 0) / max(totals["time_s"], 1e-9)
-    outside_ledger = set(station.each.kernels.values())
-    for subject in _subjects(station):
-        was_compared = any("energy" in _measured(subject, setting) for setting in subject.cells.keys() - {STOCK})
-        for setting in subject.spent.keys() - {STOCK}:
-            curve, i, spent_s = subject.curve(0), subject.index(setting), subject.spent[setting]
-            used_j = spent_s * ((subject.has_measured(setting) and subject.cells[setting].power_w) or mean_w)
-            at_stock_j = used_j / float(curve.energy[i])
-            saved_j += at_stock_j - used_j
-            doubt_j += at_stock_j * INTERVAL_90 * float(curve.energy_sd[i])
-            lost_s += spent_s * (1 - float(curve.speedup[i])) * (subject in outside_ledger)
-            away_s += spent_s
-            compared_s += spent_s * was_compared
+def _gpu(gpu: GovernedGpu, now_s: float) -> Entry:
+    recorder, meter = gpu.recorder, gpu.loop.meter
+    with contextlib.suppress(ControlError):
+        recorder.sample(now_s, None)
+        recorder.counted(gpu.gpu.energy_j())
+    labels = {who: who.label for who in {point.workload for point in recorder.points} if who}
+    saved_j, doubt_j, slowdown, compared = meter.savings.totals()
     return {
+        "uuid": gpu.gpu.uuid,
+        "name": gpu.gpu.name,
+        "simulated": gpu.gpu.simulated,
+        "controlled": gpu.is_controlled,
+        "why_not": gpu.failure or gpu.standing_down or (None if gpu.is_controlled else gpu.refusal),
+        "matched_by": gpu.matched_by,
+        "stock": meter.space.stock._asdict(),
+        "switches": meter.timeline.switches,
+        "switch_ms": 1e3 * meter.timeline.switch_s if meter.timeline.switches else None,
+        **recorder.totals(),
         "saved_j": saved_j,
         "saved_interval_j": [saved_j - doubt_j, saved_j + doubt_j],
-        "slowdown": lost_s / max(totals["time_s"] - lost_s, 1e-9),
-        "savings_basis": "measured" if compared_s >= MOSTLY * away_s else "predicted",
+        "slowdown": slowdown,
+        "savings_basis": "measured" if compared >= MOSTLY else "predicted",
+        "timeline": [[round(at_s, 3), *sample, labels[who] if who else None] for at_s, sample, who in recorder.points],
     }
 
 
-def _gpu(station: Station) -> Entry:
-    recorder = station.recorder
-    with contextlib.suppress(ControlError):
-        recorder.sample(time.monotonic(), None)
-        recorder.read_energy_j()
-    totals: Entry = recorder.totals()
-    labels: dict[object, str] = {
-        who: _label(who) for who in {p[2] for p in recorder.points} if isinstance(who, Subject)
-    }
-    return {
-        "uuid": station.gpu.uuid,
-        "name": station.gpu.name,
-        "simulated": station.gpu.simulated,
-        "controlled": _is_controlled(station),
-        "why_not": station.failure or station.standing_down,
-        "matched_by": station.matched_by,
-        "stock": station.card.stock._asdict(),
-        "switches": station.switches,
-        "switch_ms": 1e3 * station.auto.timeline.switch_s if station.switches else None,
-        **totals,
-        **_savings(station, totals),
-        "timeline": [[round(at_s, 3), *sample, labels.get(who)] for at_s, sample, who in recorder.points],
-    }
+def _homes(workloads: list[Workload]) -> dict[Kind, Workload]:
+    """Where each kind spent most of its time."""
+    most: dict[Kind, tuple[float, Workload]] = {}
+    for workload in workloads:
+        scale = workload.busy_s / sum(workload.mix.values())
+        for kind, seconds in workload.mix.items():
+            if kind not in most or seconds * scale > most[kind][0]:
+                most[kind] = seconds * scale, workload
+    return {kind: workload for kind, (_, workload) in most.items()}
 
 
-def summarise(job: Job, pid: int) -> Entry:
-    for tap in job.taps:
-        tap.count_launches()
-    homes: dict[Kind, Subject] = {}  # where each kind spent most of its time
-    phases: list[tuple[Station, Subject]] = []
-    for station in job.stations.values():
-        station.auto.phases.flush()
-        subjects = _subjects(station)
-        shares = [(sum(s.spent.values()) * s.mix[k] / sum(s.mix.values()), k, s) for s in subjects for k in s.mix]
-        homes |= {kind: subject for _, kind, subject in sorted(shares, key=lambda share: share[0])}
-        phases += [(station, subject) for subject in subjects if subject.is_phase]
-    groups: dict[tuple[str, str], list[Slot]] = {}
-    for slot in job.slots:
-        if slot.launches:
-            groups.setdefault((slot.program.digest, slot.name), []).append(slot)
-    busiest = set(sorted(groups, key=lambda key: -sum(map(_busy_s, groups[key])))[:KERNELS_WITH_CURVES])
-    settings, numbered = job.settings, [phase for _, phase in phases]
+def summarise(job: Job, now_s: float) -> Entry:
+    totals, gpus, settings = list(job.kernel_totals().values()), job.gpus.values(), job.settings
+    homes = _homes([workload for gpu in gpus for workload in gpu.loop.meter.workloads])
+    phases = [(gpu, phase) for gpu in gpus for phase in gpu.loop.meter.phases.known if phase.busy_s]
+    numbers = {phase: number for number, (_, phase) in enumerate(phases)}
+    busiest = {id(total) for total in sorted(totals, key=lambda total: -total.busy_s)[:KERNELS_WITH_CURVES]}
     # Cached, since all the kernels of a phase share its decision.
     with_curve, without_curve = (cache(partial(_decision, with_curve=wanted)) for wanted in (True, False))
     return {
@@ -227,21 +180,20 @@ def summarise(job: Job, pid: int) -> Entry:
         "max_slowdown": settings.policy.cap,
         "mode": settings.mode,
         "switch": settings.switch,
-        "ranks": [{"rank": ranks.rank(), "host": socket.gethostname(), "pid": pid, "job": ranks.job()}],
-        "switches": sum(station.switches for station in job.stations.values()),
-        "gpus": [_gpu(station) for station in job.stations.values()],
+        "ranks": [{"rank": ranks.rank(), "host": socket.gethostname(), "pid": job.first_pid, "job": ranks.job()}],
+        "switches": sum(gpu.loop.meter.timeline.switches for gpu in gpus),
+        "gpus": [_gpu(gpu, now_s) for gpu in gpus],
         "kernels": [
-            _kernel(slots, homes, numbered, with_curve if key in busiest else without_curve)
-            for key, slots in groups.items()
+            _kernel(one, homes, numbers, with_curve if id(one) in busiest else without_curve) for one in totals
         ],
         "phases": [
             {
-                "name": _label(phase),
-                "gpu": station.gpu.uuid,
-                "time_s": sum(phase.spent.values()),
-                **without_curve(phase, station, station.auto.settings),
+                "name": phase.label,
+                "gpu": gpu.gpu.uuid,
+                "time_s": phase.busy_s,
+                **without_curve(phase, gpu, gpu.settings),
             }
-            for station, phase in phases
+            for gpu, phase in phases
         ],
-        "notes": job.notes,
+        "notes": job.notices.notes,
     }

@@ -52,6 +52,7 @@ class DefaultModel:
             evidence = replace(evidence, work=None)
         curves, readings = _prior(self, table), posterior.gather(evidence.observations, table)
         timed, powered = np.any(readings.present, axis=1).tolist() if readings else (False, False)
+        timed = timed and not evidence.times_are_relative
         near_stock_ms = _time_near_stock(readings, table) if readings and timed and evidence.work else None
         found = posterior.refine(curves, table, likeness.weigh(curves, evidence, table, near_stock_ms), readings)
         time_ms, power_w = np.exp(found.at_stock).tolist()

@@ -41,3 +41,4 @@ class Evidence:
     work: Work | None = None
     utilisation: Mapping[str, float] | None = None  # any of UTILISATIONS, as fractions, at stock clocks
     observations: Sequence[Observation] = ()
+    times_are_relative: bool = False  # to each other only, so they say nothing of how busy the memory is

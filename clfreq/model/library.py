@@ -49,12 +49,19 @@ def find(table: ClockTable, choice: str | Path = "default") -> Model:
         if not os.path.exists(choice):
             raise InputError(f"the model {str(choice)!r} is not default, paper or a file")
         return load(Path(choice))
-    fitted = fitted_path(table.name, kind, simulated=True)
-    if not (simulated_gpus() and os.path.exists(fitted)):
-        fitted = fitted_path(table.name, kind)
-    if os.path.exists(fitted):
+    if path := fitted(table, kind):
         try:
-            return load(fitted)
+            return load(path)
         except InputError as error:
             say(f"{error}; using the embedded model")
+    return embedded(table, kind)
+
+
+def fitted(table: ClockTable, kind: str = default.KIND) -> Path | None:
+    """The file of the model that was fitted for this GPU, if there is one."""
+    paths = [fitted_path(table.name, kind, simulated=True)] if simulated_gpus() else []
+    return next((path for path in (*paths, fitted_path(table.name, kind)) if os.path.exists(path)), None)
+
+
+def embedded(table: ClockTable, kind: str = default.KIND) -> Model:
     return paper.nearest(table) if kind == paper.KIND else default.embedded()

@@ -130,7 +130,7 @@ class Wrapper:
         witness.dismiss()
         return os.waitstatus_to_exitcode(ended[1])
 
-    def finish(self) -> dict[str, Any] | None:
+    def finish(self) -> hello.Reply | None:
         """The governor's last word, once the clocks are back and the report is written."""
         if not self.governor and (self.env.get("CLFREQ_REPORT") or select.select([self._listener], [], [], 0)[0]):
             self._start_governor()

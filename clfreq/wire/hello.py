@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import json
 import socket
-from typing import Any
+from typing import Any, NamedTuple
 
 SHIM = b"\x02"  # also the version of the messages in wire.shim
 WRAPPER = b"w"  # keeps the governor alive between the job's processes
 FINISH = b"f"  # from the wrapper: write the report, and send it
 REPORT = b"r"
 PATIENCE_S = 5  # a governor that is still analysing sends a space every second
+
+
+class Reply(NamedTuple):
+    """To REPORT or FINISH, as a JSON object."""
+
+    report: dict[str, Any]
+    untold: list[str]  # notes that no process was there to print
+    failed: bool  # whether a strict process has met a fault
 
 
 def connect(job: str) -> socket.socket:
@@ -23,13 +31,12 @@ def connect(job: str) -> socket.socket:
     return connection
 
 
-def ask(connection: socket.socket, request: bytes) -> dict[str, Any] | None:
-    """The answer to REPORT or FINISH, or None from a governor that has died or fallen silent."""
+def ask(connection: socket.socket, request: bytes) -> Reply | None:
+    """None from a governor that has died or fallen silent."""
     try:
         with connection, connection.makefile("rb") as answer:
             connection.settimeout(PATIENCE_S)
             connection.sendall(request)
-            reply: dict[str, Any] = json.loads(answer.read())
-            return reply
-    except (OSError, ValueError):
+            return Reply(**json.loads(answer.read()))
+    except (OSError, ValueError, TypeError):
         return None

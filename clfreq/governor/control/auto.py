@@ -1,0 +1,108 @@
+"""``CLFREQ_SWITCH=auto``: switches when it pays, learns from what it measures, and keeps the slowdown limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from clfreq.core.settings import Settings
+from clfreq.governor.control import tuning
+from clfreq.governor.control.budget import Budget, limit_of
+from clfreq.governor.control.choice import release_in_s
+from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
+from clfreq.governor.control.lookahead import Lookahead
+from clfreq.governor.control.planner import Plan, Planner
+from clfreq.governor.control.turns import Feedback, Turn, Turns
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.events import Configured, Event
+from clfreq.governor.measure.meter import Booking, Meter
+from clfreq.governor.measure.record import Record
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A plan in force. Without one, the controller is idle or has only just seen work."""
+
+    turn: Turn
+    record: Record  # the lead's, which is replaced when the workload changes its ways
+    plan: Plan
+    due_s: float  # when the plan may be made again
+    deadline_s: float  # when it must be
+    in_hand_s: float | None
+
+
+class Auto:
+    def __init__(self, meter: Meter, settings: Settings, is_coupled: bool, lookahead: Lookahead) -> None:
+        limit = limit_of(settings.policy)
+        self._meter = meter
+        self._budget = None if limit is None else Budget(meter, limit, settings.limit_on == "gpu", is_coupled)
+        self._turns = Turns(meter, lookahead)
+        self._planner = Planner(meter, settings, self._budget, is_coupled)
+        self._serving: Serving | None = None
+
+    def step(self, now_s: float, news: Sequence[Event | Booking]) -> Decision:
+        meter = self._meter
+        if self._budget:
+            self._budget.book(news)
+        if any(isinstance(event, Configured) for event in news):  # another controller has had the GPU meanwhile
+            self._serving = None
+        if release_in_s(meter) <= 0:
+            self._serving = None
+            return Decision(NO_LEASE, Reason.IDLE)
+        if meter.workload and not meter.timeline.is_settling:
+            self._serve(now_s)
+        if not (serving := self._serving):
+            return Decision(STOCK, Reason.STARTING, now_s + tuning.TICK_S)
+        members = sorted(serving.turn.members, key=serving.turn.members.__getitem__, reverse=True)
+        plan, wake_s = serving.plan, self._wake_s(serving, now_s)
+        return Decision(plan.setting, plan.reason, wake_s, tuple(members), in_hand_s=serving.in_hand_s)
+
+    def _wake_s(self, serving: Serving, now_s: float) -> float:
+        is_steady = serving.turn.lead is self._meter.workload and self._is_settled(serving.turn, serving.plan)
+        tick_s = now_s + (tuning.STEADY_TICK_S if is_steady else tuning.TICK_S)
+        moments_s = serving.deadline_s, serving.due_s, self._turns.look_again_s, now_s + release_in_s(self._meter)
+        return min(tick_s, min((at_s for at_s in moments_s if at_s > now_s), default=math.inf))
+
+    def _is_settled(self, turn: Turn, plan: Plan) -> bool:
+        """Whether the setting has nothing to show that would call for a new plan."""
+        if self._meter.is_shared or plan.at_least_s or turn.feedback is Feedback.AT_THE_END:
+            return True
+        return turn.has_measured(plan.setting) and not plan.reason.is_passing
+
+    def _serve(self, now_s: float) -> None:
+        serving, workload = self._serving, self._meter.workload
+        assert workload
+        turn = self._turns.to_serve(workload, serving.turn.lead if serving else None, now_s)
+        if not turn:
+            if serving and now_s >= serving.deadline_s:
+                self._plan(serving.turn, now_s, may_measure=False)
+        elif not serving or turn.lead.record is not serving.record:
+            self._plan(turn, now_s, may_measure=True)
+        elif (turn.running and turn.launch_s and turn.feedback is not Feedback.BY_MEMORY) or turn.is_ahead:
+            self._serve_launch(turn, serving, now_s)
+        elif now_s >= min(serving.due_s, serving.deadline_s):
+            self._plan(turn, now_s, may_measure=True)
+
+    def _serve_launch(self, turn: Turn, serving: Serving, now_s: float) -> None:
+        """Long launches are planned for as they begin, so that each measures one setting."""
+        has_begun = turn.running != serving.turn.running and not turn.is_ahead
+        if has_begun and serving.turn.is_ahead:
+            self._serving = replace(serving, turn=turn)
+        elif has_begun and now_s + turn.launch_s / 2 >= serving.due_s:
+            self._plan(turn, now_s, may_measure=True)
+        elif now_s >= serving.deadline_s:
+            self._plan(turn, now_s, may_measure=turn.feedback is Feedback.PROMPT)
+        elif has_begun:
+            self._serving = replace(serving, turn=turn)
+
+    def _plan(self, turn: Turn, now_s: float, may_measure: bool) -> None:
+        meter = self._meter
+        if turn.feedback is Feedback.MAYBE_NEVER and turn.running:
+            patience_s = max(tuning.FIRST_LAUNCH_S, tuning.FIRST_LAUNCH_SWITCHES * meter.timeline.switch_s)
+            is_remembered = turn.lead.record.remembered and not self._budget
+            may_measure = may_measure and not is_remembered and now_s - turn.running.start_s < patience_s
+        in_hand_s = self._budget.in_hand_s(now_s) if self._budget else None
+        plan = self._planner.plan(turn, meter.timeline.asked, in_hand_s or 0.0, may_measure and not meter.is_shared)
+        lasts_s = plan.at_least_s or (tuning.STEADY_REPLAN_S if self._is_settled(turn, plan) else tuning.REPLAN_S)
+        self._serving = Serving(turn, turn.lead.record, plan, now_s + lasts_s, now_s + plan.at_most_s, in_hand_s)

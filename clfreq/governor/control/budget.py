@@ -1,0 +1,108 @@
+"""The slowdown limit, kept as an account of time: work earns its share, and lower clocks cost what they may have lost.
+
+It trusts no model. A setting is charged the most that this run's measurements leave possible, which for one that was
+never measured is all that its clocks have fallen. What a measurement then rules out is given back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from clfreq.core.clocks import Clocks
+from clfreq.core.policy import Policy
+from clfreq.governor.control import tuning
+from clfreq.governor.measure.account import Account
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.events import Configured
+from clfreq.governor.measure.meter import Delayed, Meter, Paused, Waited, Worked
+from clfreq.governor.measure.queues import LATENCY_S
+from clfreq.governor.measure.record import Record
+from clfreq.model.curve import Floats
+from clfreq.model.pareto import TOP_SPEED_MARGIN
+
+
+def limit_of(policy: Policy) -> float | None:
+    if policy.name == "fastest" and policy.cap != 0:
+        return min(policy.cap or 1, TOP_SPEED_MARGIN)
+    return policy.cap
+
+
+class Balance:
+    """Of some stretch of the run."""
+
+    def __init__(self, away: Account) -> None:
+        self.away = away
+        self.sure_s = 0.0  # what needs no measurement: work at stock, gaps and delays
+
+    @property
+    def total_s(self) -> float:
+        return self.sure_s + float(self.away.total())
+
+
+class Budget:
+    def __init__(self, meter: Meter, limit: float, on_gpu_alone: bool, is_coupled: bool) -> None:
+        """A GPU that is coupled to others may be waiting for one that clfreq has slowed, so its gaps earn nothing."""
+        self.limit = tuning.AIM * limit
+        self.gaps_earn = not on_gpu_alone and not is_coupled
+        self.since_pause_s = 0.0
+        self._meter, self._on_gpu_alone = meter, on_gpu_alone
+        self._overdraft_s = tuning.OVERDRAFT_S * (tuning.COUPLED_SHARE if is_coupled else 1)
+        # A pause voids what was saved up, but not a debt, so the lesser of the two counts.
+        self._whole_run, self._since_pause = Balance(Account(self._value)), Balance(Account(self._value))
+
+    def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> float:
+        longest, space = record.longest_times(self._on_gpu_alone), self._meter.space
+        times = (longest.item(space.place(setting, record.stock)) for setting in seconds)
+        return sum(busy_s * ((1 + self.limit) / time - 1) for busy_s, time in zip(seconds.values(), times, strict=True))
+
+    def book(self, news: Iterable[object]) -> None:
+        for booking in news:
+            match booking:
+                case Worked(record, setting, busy_s):
+                    self.since_pause_s += busy_s
+                    if setting == STOCK:
+                        self._add(self.limit * busy_s)
+                    else:
+                        self._whole_run.away.add(record, setting, busy_s)
+                        self._since_pause.away.add(record, setting, busy_s)
+                case Waited(gap_s) if self.gaps_earn:
+                    self.since_pause_s += gap_s
+                    self._add(self.limit * gap_s)
+                case Delayed(lost_s):
+                    self._add(-lost_s * (1 + self.limit))
+                case Paused() | Configured():
+                    self._since_pause, self.since_pause_s = Balance(Account(self._value)), 0.0
+
+    def _add(self, seconds: float) -> None:
+        self._whole_run.sure_s += seconds
+        self._since_pause.sure_s += seconds
+
+    def in_hand_s(self, now_s: float) -> float:
+        """Counting the work that the meter has yet to book as that of whoever is running."""
+        meter, unbooked = self._meter, dict[Clocks, float]()
+        until_s = now_s - max(meter.idle_s - LATENCY_S, 0)
+        if meter.workload and until_s > meter.unbooked_from_s:
+            for setting, from_s, to_s in meter.timeline.split(meter.unbooked_from_s, until_s):
+                if setting != STOCK:
+                    unbooked[setting] = unbooked.get(setting, 0) + to_s - from_s
+        unbooked_s = min(self._value(meter.workload.record, unbooked), 0) if meter.workload and unbooked else 0
+        return min(self._whole_run.total_s, self._since_pause.total_s) + unbooked_s
+
+    @property
+    def reaction_s(self) -> float:
+        """From the start of other work until the clocks have followed it."""
+        return tuning.REACTION_SWITCHES * self._meter.timeline.switch_s + LATENCY_S
+
+    def affordable_s(self, in_hand_s: float, longest: Floats, steepest: Floats) -> Floats:
+        """For how long each setting may be held.
+
+        ``longest`` is the most that the present work's time can be against stock, and ``steepest`` that of any work:
+        enough stays in hand for such work to begin without warning.
+        """
+        drain, steepest_drain = (np.maximum(1 - (1 + self.limit) / time, 0) for time in (longest, steepest))
+        reserve_s = self.reaction_s * np.maximum(steepest_drain - drain, 0)
+        spare_s = in_hand_s + self._overdraft_s - reserve_s
+        lasts_s: Floats = np.where(drain > 0, spare_s / np.maximum(drain, 1e-9), np.inf)
+        return np.where(spare_s >= 0, lasts_s, 0.0)

@@ -1,0 +1,33 @@
+"""Rules that several controllers, and the report, have in common."""
+
+from __future__ import annotations
+
+from clfreq.core.clocks import Clocks
+from clfreq.core.settings import Settings
+from clfreq.governor.control import tuning
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.meter import Meter
+from clfreq.governor.measure.record import Record
+from clfreq.governor.measure.savings import stock_power_w
+from clfreq.model import pareto
+from clfreq.model.curve import Curve
+
+
+def with_host(curve: Curve, record: Record, host_w: float) -> Curve:
+    return curve.with_host(host_w / stock_power_w(record)) if host_w else curve
+
+
+def policy_choice(record: Record, curve: Curve, settings: Settings) -> Clocks:
+    """By this curve alone: with no trial, and no time saved up."""
+    if settings.clocks:
+        return record.estimate.space.nearest_allowed(*settings.clocks)
+    pair = pareto.choose(with_host(curve, record, settings.host_w), settings.policy, record.reachable())
+    return STOCK if pair == curve.table.stock else pair
+
+
+def release_in_s(meter: Meter) -> float:
+    """The idle time that is left until the lease is given back."""
+    asked = meter.timeline.asked
+    is_high = asked == STOCK or asked.core_mhz > tuning.HIGH_CLOCK * meter.space.table.top.core_mhz
+    patience_s = tuning.IDLE_AT_HIGH_CLOCK_S if is_high else tuning.IDLE_S
+    return max(patience_s, tuning.IDLE_SWITCHES * meter.timeline.switch_s) - meter.idle_s

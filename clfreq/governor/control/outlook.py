@@ -1,0 +1,91 @@
+"""What each setting is expected to cost a workload, and the price of time at which all of them keep the limit.
+
+Under a limit, time has one price in watts for every workload. A kernel that saves much for little time then gets the
+allowance that one which saves little would have wasted.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from clfreq.core.settings import Settings
+from clfreq.governor.control import tuning
+from clfreq.governor.control.budget import Budget
+from clfreq.governor.control.choice import with_host
+from clfreq.governor.measure.estimate import Estimate
+from clfreq.governor.measure.record import Record
+from clfreq.governor.measure.savings import stock_power_w
+from clfreq.governor.measure.turn_history import TurnHistory
+from clfreq.governor.measure.workload import Workload
+from clfreq.model.curve import Floats, Mask
+from clfreq.model.pareto import TIME_EXPONENT
+
+PRICES_W = np.append(0, np.geomspace(1, 1e4, 127))
+
+
+@dataclass(frozen=True, eq=False)
+class Outlook:
+    """For one second of work at stock. Arrays have a value for each pair of clocks, and a last one for stock."""
+
+    estimate: Estimate
+    rows: Floats  # the policy's cost in joules and its deviation, then the seconds lost and their deviation
+    allowed: Mask
+
+    @cached_property
+    def slowdowns(self) -> Floats:
+        """That of the best setting at each of the prices."""
+        cost, _, slowdown, _ = self.rows[:, self.allowed]
+        found: Floats = slowdown[(cost + PRICES_W[:, None] * slowdown).argmin(axis=1)]
+        return found
+
+
+class Outlooks:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._known: WeakKeyDictionary[Record, Outlook] = WeakKeyDictionary()
+
+    def of(self, record: Record) -> Outlook:
+        outlook = self._known.get(record)
+        if not outlook or outlook.estimate is not record.estimate:
+            outlook = self._known[record] = Outlook(record.estimate, self._rows(record), self.allowed(record))
+        return outlook
+
+    @staticmethod
+    def allowed(record: Record) -> Mask:
+        allowed = np.append(record.reachable(), True)
+        allowed[record.estimate.space.index[record.estimate.stock]] = False  # choosing stock sets nothing
+        return allowed
+
+    def _rows(self, record: Record) -> Floats:
+        settings = self._settings
+        curve = with_host(record.estimate.curve(settings.limit_on == "gpu"), record, settings.host_w)
+        stock_w, time = stock_power_w(record) + settings.host_w, 1 / curve.speedup
+        gaps = record.gaps_s / record.busy_s if record.busy_s else 0
+        cost = stock_w * curve.energy * ((time + gaps) / (1 + gaps)) ** TIME_EXPONENT.get(settings.policy.name, 0)
+        rows = cost, cost * curve.energy_sd, time - 1, time * curve.speedup_sd
+        return np.column_stack((rows, (stock_w, 0, 0, 0)))
+
+    def price_w(self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float) -> float:
+        """At which the recent workloads together spend what they earn, and by and by what is in hand."""
+        lost_s = np.zeros(len(PRICES_W))
+        recent = {**history.recent, served: history.recent.get(served) or tuning.DWELL_S}
+        for workload, seconds in recent.items():
+            if outlook := self._known.get(workload.record):
+                lost_s += seconds * outlook.slowdowns
+        over_s = tuning.SPEND_OVER_SHARE * budget.since_pause_s
+        over_s = min(max(over_s, tuning.SPEND_OVER_S), tuning.LONGEST_SPEND_OVER_S)
+        extra = (in_hand_s - tuning.CUSHION * budget.reaction_s) / over_s
+        earning_s = sum(recent.values()) + (history.recent_gaps_s if budget.gaps_earn else 0)
+        allowed_s = (budget.limit + extra) * earning_s
+        place = min(int((lost_s > allowed_s).sum()), len(PRICES_W) - 1)
+        # At that price two settings tie, one too slow and one too fast. They take turns: the price leans towards the
+        # one that is nearer to what is allowed, until the time in hand outweighs that.
+        slower_s, faster_s = lost_s[max(place - 1, 0)], lost_s[place]
+        nearness = (allowed_s - faster_s) / (slower_s - faster_s) - 0.5 if slower_s > faster_s else 0
+        lean = nearness + tuning.TIE_BREAK * extra / (budget.limit + 1e-9)
+        return float(PRICES_W[place]) * math.exp(-min(max(lean, -tuning.MOST_TIE_BREAK), tuning.MOST_TIE_BREAK))

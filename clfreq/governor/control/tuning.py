@@ -1,0 +1,58 @@
+"""The tuned numbers of the controllers. ``python benchmarks/replay --tuning`` shows what a change to one does."""
+
+# Waking.
+TICK_S = 0.025  # while something is being measured, or a turn may end
+STEADY_TICK_S = 0.125
+REPLAN_S, STEADY_REPLAN_S = 0.05, 0.25
+
+# Giving the lease back. A GPU that idles at a high lock draws more than one that may rest.
+IDLE_S, IDLE_AT_HIGH_CLOCK_S = 0.5, 0.25
+HIGH_CLOCK = 0.75  # of the top one
+IDLE_SWITCHES = 4  # at least this many switches, or the way back costs more than the rest saves
+
+# Turns.
+OWN_SWITCHES = 3  # a turn with clocks of its own lasts for this many switches
+OUTSTAYED = 2.0  # a turn that is this many times its usual length is not expected to end
+FIRST_LAUNCH_S, FIRST_LAUNCH_SWITCHES = 0.33, 10  # after both, a launch may be the only one, and gets predicted clocks
+SLOW_FEEDBACK_S = 0.25  # a launch this long is planned for once, since its speed shows only at its end
+MEMORY_FEEDBACK_S = 1.5  # unless it is this long, and its memory utilisation shows its speed as it goes
+
+# The budget.
+AIM = 0.98  # of the limit
+OVERDRAFT_S = 0.08  # of the 0.1 s that the limit leaves for trials and surprises
+COUPLED_SHARE = 0.5  # of that, for a GPU whose delays add to those of others
+REACTION_SWITCHES = 1.25  # one may be under way when another is needed
+CUSHION = 0.3  # of the time that it takes to react is kept in hand
+SPEND_OVER_S, LONGEST_SPEND_OVER_S = 3.0, 20.0  # time in hand is spent, and a debt repaid, over this long
+SPEND_OVER_SHARE = 0.125  # or this share of the run, between the two
+DWELL_S = 0.4  # a move must be affordable for this long
+
+# The price of time, as shares of the power at stock.
+LEAST_PRICE = 0.01
+COUPLED_PRICE = 0.1  # a rank's time also costs the others' wait
+TIE_BREAK, MOST_TIE_BREAK = 4.0, 0.3  # how strongly time in hand lowers the price, so that two settings take turns
+
+# Choosing, in shares of the cost at stock.
+WORTH_LEAVING_STOCK = 0.006
+WORTH_A_MOVE = 0.003
+HASTY_S = 1.0  # a move that comes sooner after the last must be worth more, in proportion
+HELD_BACK = 0.01  # the limit is named as the reason if it costs this much
+
+# Trials.
+WORTH_A_TRIAL = 0.003  # of the work to come
+FUTURE_S = 5.0  # work is expected to go on for as long again as it has, and this much more
+FIRST_TRIALS, TRIALS_PER_DOUBLING = 2, 1.5  # of the time that the work has lasted
+SHORTEST_TRIAL_S = 0.11  # the budget may cut one this short, which is enough to rule out the worst
+TRIAL_LAG_S = 0.1  # from the end of a trial's work until its readings are in
+PART_TRIAL_S, PART_TRIAL_SHARE = 0.4, 0.3  # a trial takes no more of a long launch than the greater of these
+LOWEST_TRIAL = 0.3  # of the stock core clock
+LONG_TAILS = 1.5  # the model's errors are this much wider than its deviations say
+WIDEST_DOUBT = 0.4
+OPEN_DEVIATIONS = 2.0  # a trial goes on while it is within this many of the best
+
+# Measuring stock again.
+CHECK_S = 0.22
+CHECK_SHARE, GOOD_ERROR = 0.015, 0.004  # the share of the time at stock, at this error; it goes with the error's square
+LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.007, 0.02  # under a limit, a change that hides must be found soon
+CHECK_COST = 0.004  # of the cost at stock: the most that checks may forgo
+MOST_CHECK_SHARES = 0.025, 0.25  # but that allows at least the first share, and at most the second

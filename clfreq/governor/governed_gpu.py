@@ -1,0 +1,252 @@
+"""One GPU of the job: who uses it under which settings, and its device loop, wired to the readings and the keeper."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from clfreq.core.clocks import Clocks
+from clfreq.core.errors import ControlError
+from clfreq.core.settings import Settings
+from clfreq.governor.control import Options
+from clfreq.governor.control.budget import limit_of
+from clfreq.governor.control.decision import NO_LEASE, Wish
+from clfreq.governor.control.lookahead import Lookahead
+from clfreq.governor.device_loop import UNGOVERNED, DeviceLoop, Setup
+from clfreq.governor.lease import LASTS_S, State
+from clfreq.governor.machine import Keeper, Machine
+from clfreq.governor.measure import events
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.meter import PAUSE_S
+from clfreq.governor.measure.workload import Workload
+from clfreq.governor.recorder import Recorder
+from clfreq.governor.trace import Tracer
+from clfreq.gpu import Gpu, GpuError
+from clfreq.keeper.client import Grant, KeeperGone
+
+RESTING_ABOVE = 0.7  # of the top clock; an idle GPU that shows more has not lowered its clock
+NEAR_LISTED = 0.1  # CLFREQ_CLOCKS may be this far from a listed clock
+FASTEST_FIRST = ("fastest", "balanced", "ed2p", "edp", "greenest")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a GPU needs of its job."""
+
+    machine: Machine
+    lookahead: Lookahead
+    tracer: Tracer
+    pids: Callable[[], list[int]]
+    note: Callable[[str], None]
+    complain: Callable[[GovernedGpu, str], None]
+
+
+def _setup(gpu: Gpu, has_counter: bool, lookahead: Lookahead) -> Setup:
+    """Until a kernel shows better, stock is the highest clock that the GPU may boost to, which errs towards speed."""
+    capabilities, idle_mhz = gpu.capabilities, gpu.sample().core_mhz or 0
+    table, stock, resting_mhz = capabilities.table, capabilities.table.stock, None
+    if capabilities.ceiling:
+        stock = table.nearest(*capabilities.ceiling)
+    elif idle_mhz >= RESTING_ABOVE * table.top.core_mhz:
+        if idle_mhz == capabilities.default_core_mhz:
+            resting_mhz = idle_mhz
+        else:
+            stock = table.nearest(idle_mhz)
+    low = Clocks(0, table.top.mem_mhz if capabilities.memory_is_fixed else 0)
+    high = Clocks(max(table.pairs).core_mhz, table.top.mem_mhz)
+    return Setup(table, stock, low, high, has_counter, Options(lookahead, resting_mhz))
+
+
+def _caution(settings: Settings) -> tuple[object, ...]:
+    """The least is that of the settings which allow the least slowdown."""
+    limit = None if settings.clocks else limit_of(settings.policy)
+    fixed_mhz = settings.clocks[0] if settings.clocks else math.inf
+    speed = math.inf if limit is None else limit, settings.limit_on != "gpu", -fixed_mhz
+    return settings.mode == "control", *speed, FASTEST_FIRST.index(settings.policy.name), -settings.host_w
+
+
+class GovernedGpu:
+    """Raises ControlError for a GPU that cannot be read. Later failures go to ``complain`` and end the control."""
+
+    def __init__(self, gpu: Gpu, matched_by: str, context: Context) -> None:
+        machine = context.machine
+        self.gpu, self.matched_by = gpu, matched_by
+        self.recorder = Recorder(gpu, machine.now_s())
+        self.profiles = machine.profiles(gpu)
+        self.settings = Settings()  # the latest that held
+        self.failure: str | None = None
+        self.standing_down: str | None = None
+        self.refusal: str | None = None  # of some process's settings
+        self.is_opening = False
+        self._context = context
+        self._users: dict[int, tuple[Settings, float]] = {}  # by process, with when it was last busy here
+        self._configured = UNGOVERNED
+        self._is_coupled = machine.is_one_of_several_ranks
+        self._is_opened = self._is_proven = self._is_lost = False
+        self._keeper: Keeper | None = None  # only errands touch it
+        self._keeper_errands, self._counter_errands = machine.errands(), machine.errands()
+        setup = _setup(gpu, self.recorder.has_counter, context.lookahead)
+        model, model_file = machine.model(gpu, context.note)
+        self.loop = DeviceLoop(setup, model, self, context.tracer.follow(gpu.name, setup, model_file))
+
+    @property
+    def is_controlled(self) -> bool:
+        return self.loop.lease.state is not State.CLOSED and not self.failure and not self.standing_down
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the keeper has done all that it has been, or is about to be, asked to."""
+        return not self.is_opening and self.loop.is_in_line
+
+    # Who uses it.
+
+    def use(self, process: int, settings: Settings, until_s: float) -> None:
+        """A GPU has one clock, so of the processes that are busy on it, the most cautious one's settings hold."""
+        is_news = process not in self._users or self._users[process][0] != settings
+        self._users[process] = settings, until_s
+        if is_news or len(self._users) > 1:
+            self._configure()
+
+    def stop(self, process: int) -> None:
+        self._users.pop(process, None)
+        self.loop.post(events.Stopped(process))
+        self._configure()
+
+    def couple(self) -> None:
+        """The job has another GPU."""
+        self._is_coupled = True
+        self._configure()
+
+    def _configure(self) -> None:
+        configured = UNGOVERNED
+        if self._users:
+            latest_s = min(max(until_s for _, until_s in self._users.values()), self._context.machine.now_s())
+            busy = {settings: None for settings, until_s in self._users.values() if until_s >= latest_s - PAUSE_S}
+            self.settings = min(busy, key=_caution)._replace(strict=False)
+            configured = events.Configured(self.settings, self._is_coupled)
+        if configured != self._configured:
+            self._configured = configured
+            self.loop.post(configured)
+
+    # The keeper.
+
+    def open(self, settings: Settings) -> None:
+        """Finds out, without setting anything, whether clocks can be controlled. Only a strict process tries them."""
+        must_prove = settings.strict and not self._is_proven and self.loop.lease.asked is NO_LEASE
+        if self.failure or settings.mode != "control" or (self._is_opened and not must_prove):
+            return
+        self._is_opened = self.is_opening = True
+        self._is_proven |= must_prove
+        space = self.loop.meter.space
+        proof = space.stock if must_prove else None
+        self._request(partial(self._open, proof), self._context.machine.now_s(), is_opening=True)
+
+    def _open(self, proof: Clocks | None, keeper: Keeper) -> Grant:
+        grant = keeper.open(self.gpu)
+        if proof:
+            keeper.lease(self.gpu, self.gpu.table.nearest(*map(min, proof, grant.high)))
+            grant = keeper.release(self.gpu)
+        return grant
+
+    def fault_in(self, settings: Settings) -> str | None:
+        """Why these settings cannot hold here."""
+        if not settings.clocks or settings.mode != "control":
+            return None
+        (core_mhz, mem_mhz), table = settings.clocks, self.gpu.table
+        near = table.nearest(core_mhz, mem_mhz)
+        if max(abs(near.core_mhz / core_mhz - 1), abs(near.mem_mhz / (mem_mhz or near.mem_mhz) - 1)) < NEAR_LISTED:
+            return None
+        return f"CLFREQ_CLOCKS is not near any clocks of {self.gpu.name}, which has {table.pairs[0]} to {table.top} MHz"
+
+    def ask(self, wish: Wish, now_s: float) -> None:
+        if wish is NO_LEASE:
+            self._request(lambda keeper: keeper.release(self.gpu), now_s)
+        else:
+            clocks = None if wish == STOCK else wish
+            self._request(lambda keeper: keeper.lease(self.gpu, clocks, lasts_s=LASTS_S), now_s)
+
+    def _request(self, request: Callable[[Keeper], Grant], asked_s: float, is_opening: bool = False) -> None:
+        pids = self._context.pids()
+
+        def work() -> Grant:
+            try:
+                self._keeper = self._keeper or self._context.machine.keeper()
+                self._keeper.pids = pids
+                return request(self._keeper)
+            except ControlError as error:
+                self._hang_up(restore=isinstance(error, KeeperGone))
+                raise
+
+        def then(answer: Grant | Exception) -> None:
+            self.is_opening &= not is_opening
+            self.fail(str(answer)) if isinstance(answer, Exception) else self._granted(answer, asked_s)
+
+        self._keeper_errands.run(work, then)
+
+    def _hang_up(self, restore: bool = False) -> None:
+        """Which ends the lease. The next keeper undoes what a dead one's journal holds as it starts."""
+        keeper, self._keeper = self._keeper, None
+        if keeper:
+            keeper.close()
+        if keeper and restore:
+            with contextlib.suppress(ControlError):
+                self._context.machine.keeper().close()
+
+    def _granted(self, grant: Grant, asked_s: float) -> None:
+        if self.failure:
+            return
+        now_s, is_shared = self._context.machine.now_s(), grant.shared or bool(grant.standing_down)
+        self.loop.post(events.Granted(asked_s, now_s, grant.clocks or STOCK, grant.low, grant.high, is_shared))
+        if grant.standing_down and not self.standing_down:
+            self._context.complain(self, f"standing down on {self.gpu.name}: {grant.standing_down}")
+        self.standing_down = grant.standing_down or self.standing_down
+
+    def fail(self, cause: str) -> None:
+        """Ends the control for good. The loop hears of it once the lease has ended."""
+        if not self.failure:
+            self.failure = cause
+            self._context.complain(self, cause)
+            self._keeper_errands.run(self._hang_up, lambda _: self.loop.post(events.Refused(self._now_s())))
+
+    def close(self) -> None:
+        """Returns once the lease has ended."""
+        self._keeper_errands.run(self._hang_up, lambda _: None)
+        self._keeper_errands.finish()
+
+    # Readings.
+
+    def _now_s(self) -> float:
+        return self._context.machine.now_s()
+
+    def _lose(self, error: Exception) -> None:
+        self._is_lost = True
+        self.fail(str(error))
+
+    def sample(self, now_s: float, workload: Workload | None) -> Clocks | None:
+        if self._is_lost:
+            return None
+        try:
+            core_mhz, mem_mhz, _ = self.recorder.sample(now_s, workload)
+        except GpuError as error:
+            self._lose(error)
+            return None
+        return Clocks(core_mhz, mem_mhz or self.loop.meter.space.stock.mem_mhz) if core_mhz else None
+
+    def count(self) -> None:
+        wants_memory = self.loop.meter.running is not None
+
+        def work() -> tuple[float, float | None, float | None]:
+            began_s, energy_j = self._now_s(), self.gpu.energy_j()
+            return (began_s + self._now_s()) / 2, energy_j, self.gpu.memory_utilisation() if wants_memory else None
+
+        def then(read: tuple[float, float | None, float | None] | Exception) -> None:
+            if isinstance(read, Exception):
+                return self._lose(read)
+            at_s, energy_j, utilisation = read
+            return self.loop.post(events.Counted(at_s, self.recorder.counted(energy_j), utilisation))
+
+        if not self._is_lost:
+            self._counter_errands.run(work, then)

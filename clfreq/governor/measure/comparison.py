@@ -1,0 +1,158 @@
+"""A workload at one setting against the same at stock, by whichever signal tells most."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from clfreq.core.clocks import Clocks, ClockTable
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.power import NEGLIGIBLE, idle_shares
+from clfreq.governor.measure.rates import Rates, Ratio
+from clfreq.governor.measure.speeds import Speeds
+
+MEMORY_ERROR, MEMORY_STEP = 0.015, 0.005  # how far utilisation strays from speed; and half of NVML's whole percent
+NO_GAPS = 0.01  # of the work; with fewer, one queue's progress is its launches' speed
+MAIN_QUEUE = 0.1  # of the work; the job may be waiting for any queue that does this much
+DISAGREE_DEVIATIONS, DISAGREE = 2.5, 0.005  # two signals disagree if they differ by both of these together
+SURER = 0.7  # progress replaces a signal that agrees with it only if its error is this much smaller
+PACED_AFTER_VISITS = 3  # to stock, before progress is believed to say that slower launches cost less than they seem to
+
+
+class Signal(Enum):
+    LAUNCHES = "launches"
+    PROGRESS = "progress"
+    MEMORY = "memory"
+    PROFILE = "profile"
+
+
+@dataclass
+class Spent:
+    """Seconds at one setting."""
+
+    busy_s: float = 0.0
+    gaps_s: float = 0.0  # after that work
+    awake_s: float = 0.0  # the part of the gaps that is too short for the GPU to rest in
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Ratios to stock, for the same work."""
+
+    signal: Signal
+    felt: Ratio  # of the GPU's time, counting only as much of a delay as reaches the program
+    work: Ratio | None  # of the GPU's time
+    energy: Ratio | None  # short gaps included
+
+    def time(self, on_gpu_alone: bool) -> Ratio | None:
+        return self.work if on_gpu_alone else self.felt
+
+
+def disagree(one: Ratio, other: Ratio) -> bool:
+    noise = math.hypot(one.value * one.error, other.value * other.error)
+    return abs(one.value - other.value) > DISAGREE_DEVIATIONS * noise + DISAGREE
+
+
+@dataclass(frozen=True)
+class Comparer:
+    """``owner`` and a setting are the key of a power in ``watts``."""
+
+    owner: Hashable
+    speeds: Speeds
+    spent: Mapping[Clocks, Spent]
+    stock_visits: int
+    watts: Rates
+    table: ClockTable
+    awake_share: float  # short gaps, for each second of work at stock
+    is_coupled: bool  # then progress shows the other GPUs' clocks, and not this one's
+
+    def compare(self, setting: Clocks) -> Comparison | None:
+        by_work = self._by_work(setting)
+        tells_the_same = by_work and self.awake_share < NO_GAPS and len(self.speeds.progress) == 1
+        if self.is_coupled or tells_the_same:
+            return by_work
+        by_progress = self._by_progress(setting, by_work.work if by_work else None)
+        if not by_work or not by_progress:
+            return by_work or by_progress
+        if not disagree(by_work.felt, by_progress.felt):
+            return by_progress if by_progress.felt.error < SURER * by_work.felt.error else by_work
+        is_slower = by_progress.felt.value > by_work.felt.value
+        return by_progress if is_slower or self.stock_visits >= PACED_AFTER_VISITS else by_work
+
+    def _by_work(self, setting: Clocks) -> Comparison | None:
+        """The gaps are taken to stay as long as they are."""
+        signal, work = Signal.LAUNCHES, self.speeds.launches.rates.ratio({STOCK: 1}, {setting: 1})
+        by_memory = self._by_memory(setting)
+        if by_memory and (not work or (by_memory.error < work.error and not disagree(by_memory, work))):
+            signal, work = Signal.MEMORY, by_memory
+        if not work:
+            return None
+        there, at_stock = self._mixture(setting, 1, self.awake_share / work.value), self._at_stock()
+        return Comparison(signal, work, work, _product(self.watts.ratio(there, at_stock), work))
+
+    def _by_memory(self, setting: Clocks) -> Ratio | None:
+        memory = self.speeds.memory
+        if not (ratio := memory.ratio({STOCK: 1}, {setting: 1})):
+            return None
+        strays = max(MEMORY_ERROR, MEMORY_STEP / memory.value({setting: 1}))
+        return Ratio(ratio.value, math.hypot(ratio.error, strays))
+
+    def _by_progress(self, setting: Clocks, work: Ratio | None) -> Comparison | None:
+        """The job is as slow as its slowest queue, and takes energy as its average one."""
+        gauges = self.speeds.progress.values()
+        total_s = sum(gauge.work_s for gauge in gauges)
+        main = [gauge for gauge in gauges if gauge.work_s >= MAIN_QUEUE * total_s]
+        ratios = [ratio for gauge in main if (ratio := gauge.rates.ratio({STOCK: 1}, {setting: 1}))]
+        spent, at_stock = self.spent[setting], self.spent.get(STOCK)
+        if not ratios or len(ratios) < len(main) or not at_stock or not spent.busy_s or not at_stock.busy_s:
+            return None
+        slowest = max(ratios)
+        # A host's load changes in ways that a few visits to stock can miss.
+        error = slowest.error * (1 + 1 / max(self.stock_visits, 1))
+        mean = sum(ratio.value * gauge.work_s for ratio, gauge in zip(ratios, main, strict=True))
+        mean /= sum(gauge.work_s for gauge in main)
+        stock_wall_s = (spent.busy_s + spent.gaps_s) / slowest.value
+        stock_work_s = spent.busy_s / (work or slowest).value
+        reach = stock_wall_s / stock_work_s
+        felt = 1 + reach * (slowest.value - 1)
+        if felt <= 0:
+            return None
+        power = self.watts.ratio(self._as_spent(setting, spent), self._as_spent(STOCK, at_stock))
+        felt_ratio = Ratio(felt, error * slowest.value * reach / felt)
+        return Comparison(Signal.PROGRESS, felt_ratio, work, _product(power, Ratio(mean, error)))
+
+    def _at_stock(self) -> dict[Hashable, float]:
+        return self._mixture(STOCK, 1, self.awake_share)
+
+    def _as_spent(self, setting: Clocks, spent: Spent) -> dict[Hashable, float]:
+        busy = spent.busy_s / (spent.busy_s + spent.awake_s)
+        return self._mixture(setting, busy, 1 - busy)
+
+    def _mixture(self, setting: Clocks, busy: float, idle: float) -> dict[Hashable, float]:
+        gaps = idle_shares(setting, self.table, idle) if idle > NEGLIGIBLE else {}
+        return {(self.owner, setting): busy, **gaps}
+
+    def stock_w(self) -> Ratio | None:
+        """Joules for each second of work at stock, short gaps included."""
+        shares = self._at_stock()
+        power_w = self.watts.value(shares)
+        return Ratio(power_w, self.watts.error(shares)) if power_w else None
+
+
+def _product(one: Ratio | None, other: Ratio) -> Ratio | None:
+    return Ratio(one.value * other.value, math.hypot(one.error, other.error)) if one else None
+
+
+def _pooled(one: Ratio | None, other: Ratio | None) -> Ratio | None:
+    if not one or not other:
+        return one or other
+    weight = other.error**2 / (one.error**2 + other.error**2)
+    return Ratio(weight * one.value + (1 - weight) * other.value, one.error * math.sqrt(weight))
+
+
+def pool(measured: Comparison, remembered: Comparison) -> Comparison:
+    felt = _pooled(measured.felt, remembered.felt) or measured.felt
+    work = felt if measured.work == measured.felt else measured.work
+    return replace(measured, felt=felt, work=work, energy=_pooled(measured.energy, remembered.energy))

@@ -1,0 +1,359 @@
+"""Takes the events of one GPU, and keeps what is known of it. Controllers and the report only read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from clfreq.core.clocks import Clocks
+from clfreq.governor.measure import events
+from clfreq.governor.measure.clock_space import STOCK, ClockSpace
+from clfreq.governor.measure.launches import LONG_S, Kind, Launch
+from clfreq.governor.measure.phases import Phases
+from clfreq.governor.measure.power import AWAKE_S, Counter, Idle, Power, idle_shares
+from clfreq.governor.measure.profile import Learned, Profile
+from clfreq.governor.measure.queues import LATENCY_S, Queues, Span, Stretch
+from clfreq.governor.measure.rates import Reading
+from clfreq.governor.measure.record import Record, Shared
+from clfreq.governor.measure.savings import Savings, stock_power_w
+from clfreq.governor.measure.timeline import STALL_S, Timeline
+from clfreq.governor.measure.turn_history import TurnHistory
+from clfreq.governor.measure.workload import Workload
+
+PAUSE_S = 0.98  # a longer gap is a pause: a second, less what late polls can take from one
+FLUSH_AFTER_S = 2 * LATENCY_S  # of idling
+BUSY_AFTER_S = 0.01  # by then a GPU has left its idle clock
+STEADY_S, STEADY_PERIODS = 1.0, 4  # after this long without a change, the counter is read at every fourth move
+MEMORY_LAG_S = 0.42  # NVML's utilisation shows a change after this long
+LEAST_MEMORY_UTILISATION = 0.08
+IDLE_SHARE = 0.4  # of the busy power, where no gap has been measured
+MAX_KINDS, MAX_KERNELS, PHASES_PER_KIND = 4096, 1024, 4
+
+
+class Worked(NamedTuple):
+    record: Record
+    setting: Clocks
+    busy_s: float
+
+
+class Waited(NamedTuple):
+    gap_s: float
+
+
+class Paused(NamedTuple):
+    pass
+
+
+class Delayed(NamedTuple):
+    """Time that may have been lost, beyond what the work's own comparison shows."""
+
+    lost_s: float
+
+
+Booking = Worked | Waited | Paused | Delayed
+
+
+class Running(NamedTuple):
+    """A long launch that has the GPU to itself."""
+
+    launch: Launch
+    start_s: float
+
+
+class Meter:
+    def __init__(self, space: ClockSpace) -> None:
+        self.space = space
+        self.timeline, self.counter, self.history = Timeline(), Counter(), TurnHistory()
+        self._shared = Shared(space, self.timeline, Power())
+        self.phases = Phases(self._shared, self._book)
+        self.kernels: dict[Kind, Workload] = {}  # the long ones
+        self.savings = Savings()
+        self.launches: dict[int, dict[int, Launch]] = {}  # by process and slot
+        self.workload: Workload | None = None  # whose turn it is
+        self.running: Running | None = None
+        self.idle_s = math.inf
+        self.is_shared = False  # with another job, so that measurements are of no use
+        self._queues = Queues()
+        self._kinds: dict[str, Kind] = {}  # the latest last
+        self._bookings: list[Booking] = []
+        self._latest: Workload | None = None  # whose span closed last
+        self._booked: tuple[Record, Clocks] | None = None  # last
+        self._booked_until_s = self._resumed_s = -math.inf
+        self._held_s = 0.0  # at gates, in the gap that is to be booked next
+        self._shared_until_s = self._turn_began_s = self._memory_read_s = -math.inf
+
+    @property
+    def workloads(self) -> list[Workload]:
+        return [*self.kernels.values(), *self.phases.known]
+
+    def _kernel(self, launch: Launch) -> Workload:
+        """The workload of a kind on its own."""
+        kind = launch.kind
+        if kind not in self.kernels:
+            if len(self.kernels) >= MAX_KERNELS:
+                del self.kernels[min(self.kernels, key=lambda other: self.kernels[other].busy_s)]
+            self.kernels[kind] = self.on_its_own(launch)
+            self._recall(kind)
+        return self.kernels[kind]
+
+    def on_its_own(self, launch: Launch) -> Workload:
+        """For a launch that has had no time booked. The meter does not keep it."""
+        return Workload(self._shared, {launch: launch.recent_s}, is_phase=False)
+
+    def take(self, now_s: float, news: Iterable[events.Event]) -> list[Booking]:
+        """Returns the time that has been accounted for since the last call."""
+        readings, must_flush = [], False
+        for event in news:
+            if isinstance(event, events.Sampled | events.Counted):
+                readings.append(event)
+            else:
+                self._hear(now_s, event)
+                must_flush |= isinstance(event, events.Flushed | events.Stopped | events.Configured)
+        for reading in readings:
+            if isinstance(reading, events.Sampled):
+                self.timeline.sampled(now_s, reading.reached)
+        self._catch_up(now_s, must_flush)
+        for reading in readings:
+            self._sampled(now_s, reading) if isinstance(reading, events.Sampled) else self._counted(reading)
+        if self._shared.power.solve(self._booked_until_s) and self._booked:
+            record, setting = self._booked
+            if not record.has_measured(setting):
+                record.compare()
+        if must_flush:
+            for workload in self.history.recent:
+                workload.record.compare()
+        bookings, self._bookings = self._bookings, []
+        return bookings
+
+    def _hear(self, now_s: float, event: events.Event) -> None:
+        match event:
+            case events.Finished(ok=True):
+                launches = self.launches[event.process]
+                self._resumed(event.start_s)
+                self._held_s += event.held_s
+                self._queues.finished(event, launches[event.slot], [(launches[slot], n) for slot, n in event.bag])
+            case events.Finished():
+                self._queues.abandon(now_s, event.process, event.queue)
+            case events.Began():
+                self._resumed(event.at_s)
+                self._queues.began((event.process, event.queue), self.launches[event.process][event.slot], event.at_s)
+            case events.Gated():
+                launch = self.launches[event.process][event.slot]
+                launch.is_gated = launch.is_long = True
+                self._kernel(launch)
+            case events.Declared():
+                self._declared(event)
+            case events.Stopped():
+                self._queues.abandon(now_s, event.process)
+                if event.for_good:
+                    self.launches.pop(event.process, None)
+            case events.Granted():
+                self.timeline.switched(event.asked_s, event.done_s, event.setting)
+                self.space.limit(event.low, event.high)
+                self.is_shared = event.is_shared
+            case events.Refused():
+                self.timeline.switched(event.at_s, event.at_s, STOCK)
+            case events.Configured():
+                self._shared.is_coupled = event.is_coupled
+
+    # Launches and their kinds.
+
+    def _declared(self, event: events.Declared) -> None:
+        launches = self.launches.setdefault(event.process, {})
+        launch, kind = launches.get(event.slot), self._kinds.pop(event.kind, None)
+        if launch and not kind and launch.kind.is_provisional:  # what was measured meanwhile is kept
+            kind = launch.kind
+            self._kinds.pop(kind.key, None)
+            kind.key, kind.evidence, kind.profile = event.kind, event.evidence, event.profile
+            kind.is_provisional = False
+        kind = kind or Kind(event.kind, event.name, event.evidence, event.profile, event.is_provisional)
+        self._kinds[kind.key] = kind
+        if len(self._kinds) > MAX_KINDS:
+            del self._kinds[next(iter(self._kinds))]
+        if not launch:
+            launches[event.slot] = Launch(kind, event.size, event.evidence)
+            return
+        launch.kind, launch.size, launch.evidence = kind, event.size, event.evidence
+        for workload in self.workloads:
+            if kind in workload.mix:
+                self.phases.renamed(workload) if workload.is_phase else self._recall(kind)
+                workload.record.compare(anew=True)
+
+    def _recall(self, kind: Kind) -> None:
+        if kind.profile and kind.profile.alone:
+            self.kernels[kind].record.recall(kind.profile.alone, kind.profile.stock_s)
+
+    # Who is running.
+
+    def _resumed(self, at_s: float) -> None:
+        gap_s = self._queues.idle_s(at_s)
+        if gap_s > PAUSE_S:
+            self._bookings.append(Paused())
+        if gap_s > FLUSH_AFTER_S:
+            self._resumed_s = at_s
+
+    @property
+    def unbooked_from_s(self) -> float:
+        """Work since then is still to be booked."""
+        return max(self._booked_until_s, self._resumed_s)
+
+    def _catch_up(self, now_s: float, must_flush: bool) -> None:
+        if self.is_shared:
+            self._shared_until_s = now_s
+        for span in self._queues.spans(now_s, must_flush):
+            if span.lone:
+                self.phases.flush(is_interrupted=True)
+                self._latest = self._kernel(span.lone)
+                self._book(self._latest, span)
+            else:
+                self.phases.add(span)
+                self._latest = self.phases.current
+        self.idle_s = self._queues.idle_s(now_s)
+        if must_flush or self.idle_s > FLUSH_AFTER_S:
+            self.phases.flush()
+            self._latest = self._latest or self.phases.current
+        lone = next((one for one in self._queues.running if self._is_lone(one, now_s)), None)
+        self.running = Running(lone.last, lone.start_s) if lone else None
+        if lone:
+            self.phases.flush(is_interrupted=True)
+        workload = self._kernel(lone.last) if lone else self._latest
+        if workload is not self.workload:
+            self.workload, self._turn_began_s = workload, now_s
+        if now_s - max(self._turn_began_s, self.timeline.changed_s) < STEADY_S:
+            self.counter.hurry(now_s)
+
+    def _is_lone(self, stretch: Stretch, now_s: float) -> bool:
+        launch, lasted_s = stretch.last, now_s - stretch.start_s
+        is_long = launch.is_long or (launch.is_long is None and lasted_s >= LONG_S)
+        expects_company = launch.had_company and lasted_s < 2 * launch.recent_s
+        return is_long and not expects_company and not self._queues.has_company(stretch)
+
+    def _sampled(self, now_s: float, event: events.Sampled) -> None:
+        """Under a power cap each workload reaches a clock of its own, so a reading counts only if its owner is sure."""
+        running, setting, owner = self._queues.running, self.timeline.in_force, self.workload
+        if owner and not owner.is_phase and not self.running:
+            owner = self.phases.current if running else None
+        is_busy = now_s - running[0].start_s > BUSY_AFTER_S if running else self.idle_s < LATENCY_S
+        if not (is_busy and event.reached and owner) or self.timeline.is_settling or self.is_shared:
+            return
+        if setting != STOCK or self.space.is_busy_reading(event.reached.core_mhz):
+            owner.record.reached(setting, event.reached)
+
+    def _counted(self, event: events.Counted) -> None:
+        steady_s = event.at_s - max(self._turn_began_s, self.timeline.changed_s)
+        if window := self.counter.reading(event.at_s, event.energy_j, STEADY_PERIODS if steady_s > STEADY_S else 1):
+            self._shared.power.counted(window)
+        if not (self.running and self.workload) or self.timeline.is_settling or self.is_shared:
+            return
+        shown_s = event.at_s - max(self.running.start_s, self.timeline.changed_s)
+        record, utilisation = self.workload.record, event.memory_utilisation or 0.0
+        if shown_s >= LONG_S:
+            record.memory_utilisation = utilisation
+        if shown_s >= MEMORY_LAG_S and utilisation >= LEAST_MEMORY_UTILISATION:
+            seconds = min(max(event.at_s - self._memory_read_s, 0.01), MEMORY_LAG_S / 2)
+            self._memory_read_s = event.at_s
+            record.speeds.memory.observe(Reading({self.timeline.in_force: 1}, utilisation, seconds, event.at_s))
+
+    # Booking time.
+
+    def _book(self, workload: Workload, span: Span) -> None:
+        record, power = workload.record, self._shared.power
+        self._book_gap(span.start_s, record)
+        is_alone = not self.is_shared and span.start_s > self._shared_until_s
+        load = min(span.busy_s / (span.end_s - span.start_s), 1) if span.end_s > span.start_s else 1.0
+        stock_s = 0.0
+        for setting, from_s, to_s in self.timeline.split(span.start_s, span.end_s):
+            busy_s, gaps_s = load * (to_s - from_s), (1 - load) * (to_s - from_s)
+            if self._booked and self._booked[1] != setting and from_s - self._booked_until_s < STALL_S:
+                self._stalled(STALL_S, record)
+            self._booked, self._booked_until_s = (record, setting), max(self._booked_until_s, to_s)
+            self._book_work(workload, setting, busy_s)
+            stock_s += busy_s * record.speedup(setting)
+            shares: dict[Hashable, float] = {(record, setting): load}
+            if load < 1:
+                shares |= idle_shares(setting, self.space.table, 1 - load)
+                self._book_wait(record, setting, gaps_s, gaps_s)
+            if is_alone:
+                power.stayed(from_s, to_s, shares)
+        self.history.ran(workload, stock_s)
+        if is_alone and span.stretches:
+            self._time(workload, span, setting)
+        else:
+            record.speeds.interrupt()
+        record.compare_if_due(setting)
+
+    def _book_work(self, workload: Workload, setting: Clocks, busy_s: float) -> None:
+        workload.busy_s += busy_s
+        workload.away_s += busy_s if setting != STOCK else 0
+        workload.record.worked(setting, busy_s)
+        self.savings.worked(workload.record, setting, busy_s)
+        self._bookings.append(Worked(workload.record, setting, busy_s))
+
+    def _book_wait(self, record: Record, setting: Clocks, gap_s: float, awake_s: float) -> None:
+        record.waited(setting, gap_s, awake_s)
+        self.history.waited(gap_s)
+        self.savings.waited(gap_s)
+        self._bookings.append(Waited(gap_s))
+
+    def _book_gap(self, until_s: float, following: Record) -> None:
+        """A gap is booked when it ends, so the figures stand still while nothing is launched."""
+        from_s, held_s, self._held_s = self._booked_until_s, self._held_s, 0.0
+        if not self._booked:
+            return
+        record, setting = self._booked
+        if record is not following or until_s - from_s > PAUSE_S:
+            record.speeds.interrupt()
+        if 0 < until_s - from_s <= PAUSE_S:
+            if held_s:
+                self._stalled(min(held_s, until_s - from_s), record)
+            awake_until_s = min(until_s, from_s + AWAKE_S)
+            self._book_wait(record, setting, until_s - from_s, awake_until_s - from_s)
+            if from_s > self._shared_until_s:
+                self._idled(from_s, awake_until_s, until_s)
+
+    def _idled(self, from_s: float, awake_until_s: float, until_s: float) -> None:
+        power, table = self._shared.power, self.space.table
+        for setting, start_s, end_s in self.timeline.split(from_s, awake_until_s):
+            power.stayed(start_s, end_s, idle_shares(setting, table, 1))
+        for setting, start_s, end_s in self.timeline.split(awake_until_s, until_s) if until_s > awake_until_s else ():
+            power.stayed(start_s, end_s, {Idle.ASLEEP: 1} if setting == STOCK else idle_shares(setting, table, 1))
+
+    def _stalled(self, seconds: float, record: Record) -> None:
+        self.savings.stalled(seconds, IDLE_SHARE * stock_power_w(record))
+        self._bookings.append(Delayed(seconds))
+
+    def _time(self, workload: Workload, span: Span, setting: Clocks) -> None:
+        record = workload.record
+        if span.lone:
+            record.check_duration(span.lone, span.stretches[0].busy_s, setting)
+        suspect, unchecked_s = record.speeds.launches.rates.suspect, record.unchecked_s
+        if not (step := record.speeds.add(span)):
+            return
+        if setting == STOCK and step > 0:  # it got quicker at some time since stock was last seen, and that was hidden
+            self._bookings.append(Delayed(unchecked_s * step / (1 + step) / 2))
+        elif setting != STOCK and step < 0:  # until it is measured again, the clocks are to blame
+            self._bookings.append(Delayed(-step * 2 * (suspect.seconds if suspect else span.busy_s)))
+        workload.restart()
+
+    # For the next run.
+
+    def profiles(self) -> Iterator[tuple[Kind, Profile]]:
+        """What the run did not come across again is kept as it was."""
+        alone = {kind: learned for kind, one in self.kernels.items() if (learned := one.record.learned())}
+        phases: dict[Kind, list[Learned]] = {}
+        unit_s: dict[Kind, float] = {}
+        for workload in sorted(self.workloads, key=lambda workload: -workload.busy_s):
+            learned = self.phases.learned(workload) if workload.is_phase else alone.get(workload.main_kind)
+            if not learned:
+                continue
+            if workload.is_phase:
+                phases.setdefault(workload.main_kind, []).append(learned)
+            for launch, _, _ in workload.record.shares():
+                if launch.kind not in unit_s or not workload.is_phase:
+                    unit_s[launch.kind] = (workload.record.stock_s(launch) or launch.recent_s) / launch.size
+        for kind, stock_s in unit_s.items():
+            old = kind.profile or Profile(stock_s, ())
+            own_phases = tuple(phases.get(kind, ())[:PHASES_PER_KIND]) or old.phases
+            if not kind.is_provisional:
+                yield kind, Profile(stock_s, own_phases, alone.get(kind, old.alone))

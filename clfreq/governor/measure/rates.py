@@ -1,0 +1,180 @@
+"""Rates that drift together, such as one workload's speed at each setting, estimated from readings of mixtures.
+
+A Kalman filter. Heat or a busy host moves all the rates by one factor, so a ratio of two is told by readings that lie
+close in time, and stays good while the level wanders. Variances are kept in units of the readings' own scatter, which
+is learned: how noisy a program is changes the errors, and never which readings count.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shares = Mapping[Any, float]  # by the key of each rate
+
+UNKNOWN_VARIANCE = 2e3  # of a new rate, against that of one reading
+FIRST_GUESS_READINGS = 2  # what the guess at the scatter counts for
+SCATTER_READINGS = 200  # how many are remembered
+DRIFT_READINGS = 4  # the level holds for at least this many
+LONGEST_ABSENCE_S = 20.0  # the level drifts no further
+SURPRISE_DEVIATIONS = 3.5
+SURPRISE_AFTER_READINGS = 3  # before that, the scatter is too little known
+WORST_ERROR = 0.3  # a ratio that is less sure is as good as unknown
+
+
+class Ratio(NamedTuple):
+    value: float
+    error: float  # the standard error, relative to the value
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What is assumed of a kind of reading. All but the time are relative to the reading."""
+
+    first_guess: float  # at the scatter of one
+    least: float
+    holds_s: float  # the time in which the level drifts by as much as the error of the mean over that time
+    tolerance: float  # a smaller step is followed as drift
+
+
+class Reading(NamedTuple):
+    shares: Shares  # of its time
+    rate: float
+    seconds: float
+    at_s: float
+    coarseness: float = 0.0  # the relative error that it is known to have at least
+
+
+class Rates:
+    def __init__(self, noise: Noise, most: int) -> None:
+        self.seconds: dict[Hashable, float] = {}  # of clean readings that each rate's evidence is worth
+        self.suspect: Reading | None = None  # held back until the next one tells a step from an outlier
+        self._noise, self._most = noise, most
+        self._places: dict[Hashable, int] = {}
+        self._mean, self._covariance = np.zeros(0), np.zeros((0, 0))
+        self._read_s = -math.inf
+        self._squares = self._readings = 0.0  # for the scatter
+        self._least_variance = 0.0
+
+    @property
+    def _variance(self) -> float:
+        """The relative variance of a reading that lasts one second."""
+        return max(self._squares / self._readings, self._least_variance)
+
+    def observe(self, reading: Reading) -> float:
+        """Returns the relative size of a step in the level, if this reading confirms one, and otherwise zero."""
+        self._drift(reading)
+        surprise = self._surprise(reading)
+        suspect, self.suspect = self.suspect, None
+        if suspect and surprise * self._surprise(suspect) > 0:
+            self.forget_level(reading.seconds)
+            self._update(reading)
+            return surprise
+        if suspect:
+            self._update(suspect)
+        if surprise and not suspect:
+            self.suspect = reading
+        else:
+            self._update(reading)
+        return 0.0
+
+    def _drift(self, reading: Reading) -> None:
+        passed_s = min(max(reading.at_s - self._read_s, 0), LONGEST_ABSENCE_S)
+        holds_s = max(self._noise.holds_s, DRIFT_READINGS * reading.seconds)
+        self._covariance += self._mean[:, None] * (self._mean * (passed_s / holds_s**2))
+        self._read_s = reading.at_s
+
+    def forget_level(self, reading_s: float) -> None:
+        self._covariance += np.outer(self._mean, self._mean) * (UNKNOWN_VARIANCE / reading_s)
+
+    def _surprise(self, reading: Reading) -> float:
+        """Its relative difference from what was expected, or zero if chance or drift explains that."""
+        expected = self.value(reading.shares)
+        if not expected or self._readings < FIRST_GUESS_READINGS + SURPRISE_AFTER_READINGS:
+            return 0.0
+        difference = reading.rate / expected - 1
+        if abs(difference) < self._noise.tolerance:
+            return 0.0
+        doubt = self._covary(reading.shares, reading.shares) / expected**2 + 1 / reading.seconds
+        return difference if difference**2 > SURPRISE_DEVIATIONS**2 * doubt * self._variance else 0.0
+
+    def _update(self, reading: Reading) -> None:
+        for key, share in reading.shares.items():
+            if key not in self._places:
+                self._admit(key, reading)
+            self.seconds[key] += reading.seconds * share**2
+        row = np.zeros(len(self._mean))
+        for key, share in reading.shares.items():
+            row[self._places[key]] = share
+        expected = float(row @ self._mean)
+        spread = self._covariance @ row
+        own = max(expected, reading.rate / 2) ** 2 / reading.seconds
+        total = max(float(row @ spread), 0) + own
+        self._mean += spread * ((reading.rate - expected) / total)
+        self._covariance -= spread[:, None] * (spread / total)
+        self._learn_scatter(reading, (reading.rate - expected) ** 2 / total, is_repeat=total < 10 * own)
+
+    def _learn_scatter(self, reading: Reading, square: float, is_repeat: bool) -> None:
+        least = max(self._noise.least, reading.coarseness) ** 2 * reading.seconds
+        if not self._readings:
+            self._readings, self._least_variance = FIRST_GUESS_READINGS, least
+            self._squares = FIRST_GUESS_READINGS * self._noise.first_guess**2 * reading.seconds
+        if is_repeat:
+            keep = 1 - 1 / SCATTER_READINGS
+            self._squares = keep * self._squares + square
+            self._readings = keep * self._readings + 1
+            self._least_variance += (least - self._least_variance) / self._readings
+
+    def _admit(self, key: Hashable, reading: Reading) -> None:
+        if len(self._places) >= self._most:
+            self._evict(min(self._places.keys() - reading.shares.keys(), key=self._worth))
+        self._places[key], self.seconds[key] = len(self._mean), 0.0
+        self._mean = np.append(self._mean, reading.rate)
+        covariance = np.zeros((len(self._mean), len(self._mean)))
+        covariance[:-1, :-1] = self._covariance
+        covariance[-1, -1] = reading.rate**2 * UNKNOWN_VARIANCE / reading.seconds
+        self._covariance = covariance
+
+    def _worth(self, key: Hashable) -> tuple[bool, float, int]:
+        """The newer half is kept, so that a newcomer gets its chance."""
+        place = self._places[key]
+        return place >= self._most // 2, self.seconds[key], place
+
+    def _evict(self, key: Hashable) -> None:
+        place = self._places.pop(key)
+        del self.seconds[key]
+        self._places = {other: i for i, other in enumerate(self._places)}
+        self._mean = np.delete(self._mean, place)
+        self._covariance = np.delete(np.delete(self._covariance, place, 0), place, 1)
+
+    def value(self, shares: Shares) -> float:
+        """Of a mixture. Zero if one of its rates has never been read."""
+        total = 0.0
+        for key, share in shares.items():
+            if key not in self._places:
+                return 0.0
+            total += share * self._mean.item(self._places[key])
+        return max(total, 0.0)
+
+    def _covary(self, these: Shares, those: Shares) -> float:
+        places, covariance = self._places, self._covariance.item
+        return sum(a * b * covariance(places[i], places[j]) for i, a in these.items() for j, b in those.items())
+
+    def error(self, shares: Shares) -> float:
+        """The relative standard error of ``value``."""
+        value = self.value(shares)
+        return math.sqrt(max(self._covary(shares, shares), 0) * self._variance) / value if value else math.inf
+
+    def ratio(self, above: Shares, below: Shares) -> Ratio | None:
+        top, bottom = self.value(above), self.value(below)
+        if not top or not bottom:
+            return None
+        difference = {key: share / top for key, share in above.items()}
+        for key, share in below.items():
+            difference[key] = difference.get(key, 0) - share / bottom
+        error = math.sqrt(max(self._covary(difference, difference), 0) * self._variance)
+        return Ratio(top / bottom, error) if error < WORST_ERROR else None

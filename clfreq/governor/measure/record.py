@@ -1,0 +1,284 @@
+"""All that has been measured of one workload since it last changed its ways."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from clfreq.core.clocks import Clocks
+from clfreq.governor.measure.clock_space import STOCK, ClockSpace
+from clfreq.governor.measure.comparison import Comparer, Comparison, Signal, Spent, disagree, pool
+from clfreq.governor.measure.estimate import Estimate, Share, blend, has_changed
+from clfreq.governor.measure.launches import Launch
+from clfreq.governor.measure.power import Power
+from clfreq.governor.measure.profile import Cell, Learned
+from clfreq.governor.measure.rates import Ratio
+from clfreq.governor.measure.speeds import Speeds
+from clfreq.governor.measure.timeline import Timeline
+from clfreq.model.curve import Floats, Mask, grid
+
+TRIAL_S, LONGEST_TRIAL_S = 0.19, 1.0  # a setting is measured between these, once its power is known
+POWER_IS_KNOWN = 0.04  # a standard error below this
+VISIT_S = 0.1  # the least time at stock that counts as a visit
+MISSED_CLOCK = 0.03  # a clock that is off by this much was not reached
+READINGS_OF_CLOCK = 50  # that the mean of the clock reached remembers
+GROWTH, STALE_S = 0.2, 2.0  # comparisons are redone when a setting's time has grown by this share, or this much
+MAX_BLENDED, MAX_STORED = 32, 16  # launches, and settings
+OVERLAPPED = 0.1  # of the time; beyond it, a launch's share of the GPU says little of the launch itself
+REMEMBERED_ERROR = 0.006  # at least, so that this run can overrule an earlier one
+MISMATCH = 0.1  # between the time that a launch took and the one that was remembered
+MARGIN_DEVIATIONS, WIDE_MARGIN_DEVIATIONS, WIDE_FROM = 0.5, 2.0, 0.005  # of the errors below this, and beyond it
+OWN_WORD = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
+
+
+@dataclass
+class Shared:
+    """What the records of one GPU have in common."""
+
+    space: ClockSpace
+    timeline: Timeline
+    power: Power
+    is_coupled: bool = False
+
+
+class Record:
+    def __init__(self, shared: Shared, example: Mapping[Launch, float], stock: Clocks | None = None) -> None:
+        """``example`` is the seconds of each launch in a first span."""
+        self.speeds = Speeds(shared.timeline)
+        self.spent: dict[Clocks, Spent] = {}
+        self.reached_mhz: dict[Clocks, float] = {}
+        self.measured: dict[Clocks, Comparison] = {}  # in this run
+        self.remembered: dict[Clocks, Comparison] = {}
+        self.is_remembered = False  # whether it started from a profile that has held
+        self.stock_w: Ratio | None = None
+        self.stock_visits = 0
+        self.away_s = self.since_stock_s = 0.0  # busy at other settings: in all, and since the last visit to stock
+        self.unchecked_s = 0.0  # the same, between the last two visits
+        self.busy_s = self.gaps_s = 0.0
+        self.memory_utilisation = 0.0
+        self._shared, self._example, self._stock = shared, dict(example), stock
+        self._visit_s = 0.0
+        self._compared_s: dict[Clocks, float] = {}
+        self._grown: list[Clocks] = []  # before the last comparison
+        self._remembered_unit_s: float | None = None
+        self._longest: dict[bool, Floats] = {}
+        self.estimate = Estimate(shared.space, self.stock, blend(self.shares()))
+
+    @property
+    def stock(self) -> Clocks:
+        return self._stock or self._shared.space.stock
+
+    @property
+    def comparisons(self) -> dict[Clocks, Comparison]:
+        """This run's and the remembered ones together."""
+        both = {**self.remembered, **self.measured}
+        for setting in self.measured.keys() & self.remembered.keys():
+            both[setting] = pool(self.measured[setting], self.remembered[setting])
+        return both
+
+    @property
+    def stock_busy_s(self) -> float:
+        """What its work so far would have taken at stock."""
+        return sum(spent.busy_s * self.speedup(setting) for setting, spent in self.spent.items())
+
+    def shares(self) -> list[Share]:
+        found = [Share(launch, w.count, w.count * w.each_s) for launch, w in self.speeds.weights.items() if w.count]
+        found = found or [Share(launch, s / launch.recent_s + 1e-9, s) for launch, s in self._example.items()]
+        return sorted(found, key=lambda share: -share.seconds)[:MAX_BLENDED]
+
+    def speedup(self, setting: Clocks) -> float:
+        """Of the GPU's work: as measured, else as the model has it."""
+        if setting == STOCK:
+            return 1.0
+        if (measured := self.measured.get(setting)) and measured.felt.error < MISMATCH:
+            return 1 / (measured.work or measured.felt).value
+        return 1 / self.estimate.ratios(setting)[0].value
+
+    def stock_s(self, launch: Launch) -> float | None:
+        """What one launch takes at stock, if that or anything that leads to it has been measured."""
+        weight, rates = self.speeds.weights.get(launch), self.speeds.launches.rates
+        best = max(rates.seconds, key=lambda setting: (setting == STOCK, rates.seconds[setting]), default=None)
+        if not weight or not isinstance(best, Clocks) or not (speed := rates.value({best: 1})):
+            return None
+        return weight.each_s / speed * self.speedup(best)
+
+    def launches_per_s(self, setting: Clocks) -> float | None:
+        """Its progress of late, on all queues together."""
+        work = sum(gauge.rates.value({setting: 1}) for gauge in self.speeds.progress.values())
+        weights = self.speeds.weights.values()
+        return work * sum(w.count for w in weights) / sum(w.count * w.each_s for w in weights) if work else None
+
+    def has_measured(self, setting: Clocks, for_s: float = TRIAL_S) -> bool:
+        spent = self.spent.get(setting)
+        if not spent or self.speeds.timed_s(setting) < for_s:
+            return False
+        if spent.busy_s + spent.gaps_s >= max(for_s, LONGEST_TRIAL_S):
+            return True
+        found = self.measured.get(setting)
+        known = found.energy if found else self.stock_w if setting == STOCK else None
+        return known is not None and known.error < POWER_IS_KNOWN
+
+    def longest_times(self, on_gpu_alone: bool) -> Floats:
+        """For each pair, the most that its time against stock can be, by this run's measurements and no model."""
+        if on_gpu_alone not in self._longest:
+            space = self._shared.space
+            times = {at: time for at, one in self.measured.items() if (time := one.time(on_gpu_alone))}
+            longest = space.longest_times(self.stock).copy()
+            for setting, time in times.items():
+                np.minimum(longest, _with_margin(time) * space.longest_times(setting), out=longest)
+            for setting, time in times.items():
+                if time.error < OWN_WORD:
+                    place = space.place(setting, self.stock)
+                    longest[place] = max(longest[place], time.value)
+            self._longest[on_gpu_alone] = longest
+        return self._longest[on_gpu_alone]
+
+    def reachable(self) -> Mask:
+        """A clock that a power cap or the driver did not let the GPU reach is not asked for again."""
+        space = self._shared.space
+        allowed, cores = space.allowed.copy(), grid(space.table)[:, 0]
+        for setting, reached_mhz in self.reached_mhz.items():
+            is_missed = setting != STOCK and abs(reached_mhz / setting.core_mhz - 1) > MISSED_CLOCK
+            if is_missed and self.has_measured(setting):
+                allowed &= cores <= reached_mhz if reached_mhz < setting.core_mhz else cores >= reached_mhz
+        return allowed
+
+    # What the meter tells it.
+
+    def reached(self, setting: Clocks, clocks: Clocks) -> None:
+        before_mhz = self.reached_mhz.get(setting, clocks.core_mhz)
+        readings = READINGS_OF_CLOCK if self.speeds.timed_s(setting) else READINGS_OF_CLOCK / 10
+        mean_mhz = self.reached_mhz[setting] = before_mhz + (clocks.core_mhz - before_mhz) / readings
+        if setting == STOCK and (not self._stock or abs(self._stock.core_mhz / mean_mhz - 1) > MISSED_CLOCK):
+            space = self._shared.space
+            self._stock = space.stock = space.stock_near(mean_mhz, clocks.mem_mhz)
+            space.stock_is_known = True
+        if self.estimate.stock != self.stock:
+            self.compare(anew=True)
+
+    def worked(self, setting: Clocks, busy_s: float) -> None:
+        self.spent.setdefault(setting, Spent()).busy_s += busy_s
+        self.busy_s += busy_s
+        if setting != STOCK:
+            self.away_s += busy_s
+            self.since_stock_s += busy_s
+            self._visit_s = 0.0
+            return
+        if self._visit_s < VISIT_S <= self._visit_s + busy_s:
+            self.stock_visits += 1
+            self.unchecked_s, self.since_stock_s = self.since_stock_s, 0.0
+        self._visit_s += busy_s
+
+    def waited(self, setting: Clocks, gap_s: float, awake_s: float) -> None:
+        spent = self.spent.setdefault(setting, Spent())
+        spent.gaps_s += gap_s
+        spent.awake_s += awake_s
+        self.gaps_s += gap_s
+
+    def compare_if_due(self, setting: Clocks) -> None:
+        busy_s, compared_s = self.spent[setting].busy_s, self._compared_s.get(setting, 0)
+        if busy_s - compared_s > min(GROWTH * compared_s, STALE_S):
+            self.compare()
+
+    def compare(self, anew: bool = False) -> None:
+        """Brings the comparisons up to date, and the estimate if they have changed markedly or ``anew`` is given."""
+        grown = [setting for setting, spent in self.spent.items() if spent.busy_s != self._compared_s.get(setting)]
+        self._compared_s = {setting: spent.busy_s for setting, spent in self.spent.items()}
+        # The last one's power may have come in since. A visit to stock bears on them all.
+        stale, self._grown = {*grown, *self._grown}, grown or self._grown
+        if anew or STOCK in stale:
+            stale = set(self.spent)
+        shared, awake_s = self._shared, sum(spent.awake_s for spent in self.spent.values())
+        awake_share = awake_s / self.stock_busy_s if awake_s and self.busy_s else 0.0
+        watts, table = shared.power.watts, shared.space.table
+        visits, is_coupled = self.stock_visits, shared.is_coupled
+        comparer = Comparer(self, self.speeds, self.spent, visits, watts, table, awake_share, is_coupled)
+        self.stock_w = comparer.stock_w() or self.stock_w
+        for setting in self.spent:
+            if setting in stale and setting != STOCK and (found := comparer.compare(setting)):
+                before = self.measured.get(setting)
+                if found.energy or not before or not before.energy:  # else the power meter has had to forget it
+                    self.measured[setting] = found
+        self._longest = {}
+        self._check_memory()
+        self._estimate(anew)
+
+    def _estimate(self, anew: bool) -> None:
+        old, found = self.estimate, {}
+        for setting, comparison in self.comparisons.items():
+            reached_mhz = self.reached_mhz.get(setting, setting.core_mhz)
+            is_missed = abs(reached_mhz / setting.core_mhz - 1) > MISSED_CLOCK / 3
+            found[Clocks(round(reached_mhz), setting.mem_mhz) if is_missed else setting] = comparison
+        anew = anew or bool(old.stock_w) != bool(self.stock_w) or found.keys() != old.comparisons.keys()
+        anew = anew or any(_differ(old.comparisons[at], comparison) for at, comparison in found.items())
+        if anew or (not old.launch_s and self._launch_s(self.shares())):
+            shares = self.shares()
+            space = self._shared.space
+            self.estimate = Estimate(space, self.stock, blend(shares), self._launch_s(shares), self.stock_w, found)
+
+    def _launch_s(self, shares: list[Share]) -> float | None:
+        speed = self.speeds.launches.rates.value({STOCK: 1})
+        if not speed or self.speeds.overlapped_s > OVERLAPPED * self.busy_s:
+            return None
+        return sum(share.seconds for share in shares) / sum(share.launches for share in shares) / speed
+
+    # Earlier runs, and later ones.
+
+    def recall(self, learned: Learned, unit_s: float | None = None) -> None:
+        """``unit_s`` is what a long launch of size one took at stock."""
+        space, cells = self._shared.space, {cell.setting: cell for cell in learned.cells}
+        self._stock = self._stock or space.stock_near(*learned.stock)
+        self.is_remembered = True
+        self._remembered_unit_s, at_stock = unit_s, cells.pop(STOCK, None)
+        if at_stock and at_stock.power_w:
+            self.stock_w = self.stock_w or Ratio(at_stock.power_w, at_stock.power_error)
+        for setting, cell in cells.items():
+            if setting in space.index:
+                time, energy = Ratio(cell.time.value, max(cell.time.error, REMEMBERED_ERROR)), None
+                if at_stock and at_stock.power_w and cell.power_w:
+                    error = math.hypot(time.error, cell.power_error)
+                    energy = Ratio(cell.power_w / at_stock.power_w * time.value, error)
+                self.remembered[setting] = Comparison(Signal.PROFILE, time, time, energy)
+        self._estimate(anew=True)
+
+    def check_duration(self, launch: Launch, took_s: float, setting: Clocks) -> None:
+        """A first long launch shows whether the kernel is still the one that was remembered."""
+        unit_s, self._remembered_unit_s = self._remembered_unit_s, None
+        if unit_s and abs(took_s * self.speedup(setting) / (unit_s * launch.size) - 1) > MISMATCH:
+            self.remembered, self.is_remembered = {}, False
+            self._estimate(anew=True)
+
+    def _check_memory(self) -> None:
+        both = self.measured.keys() & self.remembered.keys()
+        if any(disagree(self.measured[setting].felt, self.remembered[setting].felt) for setting in both):
+            self.remembered, self.is_remembered = {}, False
+
+    def learned(self) -> Learned | None:
+        """None if there is too little to be of use to another run."""
+        if not (self.remembered or self.has_measured(STOCK)):
+            return None
+        stock_w, one = self.stock_w, Ratio(1, 0)
+        cells = [Cell.of(STOCK, self._seconds_at(STOCK), one, stock_w, self.reached_mhz.get(STOCK))]
+        for setting, found in sorted(self.comparisons.items(), key=lambda item: item[1].felt.error)[: MAX_STORED - 1]:
+            if setting in self.remembered or self.has_measured(setting):
+                energy, power = found.energy, None
+                if energy and stock_w:
+                    power = Ratio(stock_w.value * energy.value / found.felt.value, energy.error)
+                reached_mhz = self.reached_mhz.get(setting)
+                cells.append(Cell.of(setting, self._seconds_at(setting), found.felt, power, reached_mhz))
+        return Learned(self.stock, tuple(cells))
+
+    def _seconds_at(self, setting: Clocks) -> float:
+        return max(self.spent.get(setting, Spent()).busy_s, LONGEST_TRIAL_S)
+
+
+def _with_margin(time: Ratio) -> float:
+    small, large = min(time.error, WIDE_FROM), max(time.error - WIDE_FROM, 0)
+    return time.value * (1 + MARGIN_DEVIATIONS * small + WIDE_MARGIN_DEVIATIONS * large)
+
+
+def _differ(old: Comparison, new: Comparison) -> bool:
+    return has_changed(old.felt, new.felt) or has_changed(old.work, new.work) or has_changed(old.energy, new.energy)

@@ -1,0 +1,80 @@
+"""What the job has saved and lost so far, against the same work as it was measured at stock."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from clfreq.core.clocks import Clocks
+from clfreq.governor.measure.account import Account
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.record import Record
+from clfreq.model.curve import INTERVAL_90, Floats
+
+COMPARED = 0.035  # with a larger error, the model's curve through all the readings says more than one of them
+COUNTER_ERROR = 0.003  # of the energy: what a comparison cannot see, such as the ends of pauses
+ASSUMED_LOAD, ASSUMED_LIMIT_W = 0.7, 300.0  # for a GPU that gives no reading
+
+
+class Totals(NamedTuple):
+    saved_j: float
+    saved_doubt_j: float  # to each side, for a 90% interval
+    slowdown: float
+    compared: float  # the share of the time away from stock whose figures were measured
+
+
+def stock_power_w(record: Record) -> float:
+    if record.stock_w:
+        return record.stock_w.value
+    curve = record.estimate.curve(False)
+    return curve.stock_power_w or ASSUMED_LOAD * (curve.table.power_limit_w or ASSUMED_LIMIT_W)
+
+
+class Savings:
+    def __init__(self) -> None:
+        self._may_be_faster = False
+        self._account = Account(self._value)
+        self._time_s = self._away_s = self._stalled_s = self._stalled_j = 0.0
+
+    def worked(self, record: Record, setting: Clocks, busy_s: float) -> None:
+        self._time_s += busy_s
+        if setting != STOCK:
+            self._away_s += busy_s
+            self._may_be_faster |= setting.core_mhz > record.stock.core_mhz or setting.mem_mhz > record.stock.mem_mhz
+            self._account.add(record, setting, busy_s)
+
+    def waited(self, gap_s: float) -> None:
+        self._time_s += gap_s
+
+    def stalled(self, seconds: float, power_w: float) -> None:
+        """The GPU waited for clfreq. The time itself is booked as work or as a gap."""
+        self._stalled_s += seconds
+        self._stalled_j += seconds * power_w
+
+    def totals(self) -> Totals:
+        lost_s, saved_j, error_j, compared_s = (np.zeros(4) + self._account.total()).tolist()
+        lost_s = self._stalled_s + (lost_s if self._may_be_faster else max(lost_s, 0))  # else a gain is noise
+        slowdown = lost_s / max(self._time_s - lost_s, self._time_s / 100, 1e-9)
+        compared = compared_s / self._away_s if self._away_s else 1.0
+        return Totals(saved_j - self._stalled_j, INTERVAL_90 * error_j, slowdown, compared)
+
+    def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> Floats:
+        """Seconds lost, joules saved, their standard error, and the seconds whose figures were measured."""
+        total, comparisons, power_w = np.zeros(4), record.comparisons, stock_power_w(record)
+        for setting, busy_s in seconds.items():
+            found = comparisons.get(setting)
+            felt, energy = (found.felt, found.energy) if found else (None, None)
+            is_compared = bool(energy and energy.error < COMPARED)
+            if not felt or felt.error >= COMPARED:
+                felt = record.estimate.ratios(setting)[0]
+            if not energy or not is_compared:
+                energy = record.estimate.ratios(setting)[1]
+            is_paced = found and found.work and found.work != found.felt
+            stock_s = busy_s / (found.work.value if found and found.work and is_paced else felt.value)
+            stock_j = stock_s * power_w
+            error_j = stock_j * (energy.value * energy.error + COUNTER_ERROR)
+            has_readings = any(one.energy and one.energy.error < COMPARED for one in comparisons.values())
+            total += stock_s * (felt.value - 1), stock_j * (1 - energy.value), error_j, busy_s * has_readings
+        return total

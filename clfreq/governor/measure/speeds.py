@@ -1,0 +1,195 @@
+"""One workload's speed at each setting, by three signals.
+
+| Signal | Reads | Holds where |
+|---|---|---|
+| launches | work done, over the time that the GPU took for it | launches are long, or queued deeply |
+| progress | work that a queue has finished, over all of the time | the program repeats itself, gaps included |
+| memory | memory utilisation | one long launch keeps the memory busy |
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from clfreq.core.clocks import Clocks
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.launches import POLLING_ERROR_S, TIMEABLE_S, Kind, Launch
+from clfreq.governor.measure.queues import QueueId, Span, Stretch
+from clfreq.governor.measure.rates import Noise, Rates, Reading
+from clfreq.governor.measure.timeline import STALL_S, Part, Timeline
+
+LAUNCH_NOISE = Noise(first_guess=0.012, least=0.001, holds_s=2.0, tolerance=0.05)
+PROGRESS_NOISE = Noise(first_guess=0.015, least=0.001, holds_s=1.0, tolerance=0.06)
+MEMORY_NOISE = Noise(first_guess=0.015, least=0.008, holds_s=2.0, tolerance=0.1)
+MAX_SETTINGS, MAX_QUEUES, MAX_LAUNCHES = 32, 8, 4096
+READING_S = 0.1  # of timed work make a reading
+THIN_READING_S, THIN_READING_AFTER_S = 0.004, 0.12  # or this little, after this long
+NEW_WORK = 0.1  # a span tells nothing of speed if more of it is work that was never seen before
+MOSTLY_NEW = 0.5
+LIKE_ITS_KIND = 0.15  # a new launch that takes this close to what its size suggests is taken to be known
+SLOWED_AT_MOST = 0.5  # the same, at a setting whose speed is not known yet
+FIRST_REWEIGHING_S, LONGEST_REWEIGHING_S = 0.05, 4.0
+
+
+@dataclass
+class Weight:
+    """What one launch counts for: about its seconds at stock, in this workload's company."""
+
+    each_s: float
+    count: float = 0.0  # launches of late
+    total_s: float = 0.0  # and what they took, as if at the first setting
+
+
+@dataclass
+class Gauge:
+    """Gathers work and its time until they make a reading."""
+
+    rates: Rates
+    work_s: float = 0.0  # over all readings
+    _work_s: float = 0.0
+    _seconds: dict[Clocks, float] = field(default_factory=dict)
+    _stamps: int = 0  # pairs of them, whose polling errors do not cancel
+    _began_s: float = 0.0
+    _ended_s: float = -math.inf
+
+    def add(self, work_s: float, took_s: float, parts: list[Part]) -> None:
+        start_s, end_s = parts[0].start_s, parts[-1].end_s
+        if not self._seconds:
+            self._began_s = start_s
+        self._stamps += start_s != self._ended_s or not self._seconds
+        self._ended_s = end_s
+        self._work_s += work_s
+        self.work_s += work_s
+        took_s -= min(STALL_S * (len(parts) - 1), abs(took_s) / 2)
+        for setting, from_s, to_s in parts:
+            share = (to_s - from_s) / (end_s - start_s) if len(parts) > 1 else 1
+            self._seconds[setting] = self._seconds.get(setting, 0) + took_s * share
+
+    def restart(self) -> None:
+        """What comes next is not to be compared with what came before."""
+        self._work_s, self._seconds, self._stamps = 0.0, {}, 0
+        self.rates.forget_level(READING_S)
+
+    def read(self) -> float:
+        """Returns the size of a step in speed, if there was one."""
+        took_s = sum(self._seconds.values())
+        has_waited = self._ended_s - self._began_s >= THIN_READING_AFTER_S
+        if took_s < (THIN_READING_S if has_waited else READING_S):
+            return 0.0
+        shares = {setting: seconds / took_s for setting, seconds in self._seconds.items()}
+        coarseness = POLLING_ERROR_S * math.sqrt(self._stamps) / took_s
+        reading = Reading(shares, self._work_s / took_s, took_s, self._ended_s, coarseness)
+        self._work_s, self._seconds, self._stamps = 0.0, {}, 0
+        return self.rates.observe(reading)
+
+
+class Speeds:
+    def __init__(self, timeline: Timeline) -> None:
+        self.launches = Gauge(Rates(LAUNCH_NOISE, MAX_SETTINGS))
+        self.progress: dict[QueueId, Gauge] = {}
+        self.memory = Rates(MEMORY_NOISE, MAX_SETTINGS)
+        self.weights: dict[Launch, Weight] = {}
+        self.overlapped_s = 0.0
+        self._timeline = timeline
+        self._unit_weights: dict[Kind, float] = {}  # of a launch of size one
+        self._open: dict[QueueId, tuple[float, list[Part]]] = {}  # each queue's last stretch, until the next begins
+        self._reweigh_in_s = self._reweigh_every_s = FIRST_REWEIGHING_S
+
+    def timed_s(self, setting: Clocks) -> float:
+        """For how long the best signal has been read at a setting."""
+        signals = [self.launches.rates, self.memory, *(gauge.rates for gauge in self.progress.values())]
+        return max(rates.seconds.get(setting, 0) for rates in signals)
+
+    @property
+    def _sharpest(self) -> list[Gauge]:
+        """Progress follows the host too, so a step in it counts only where launches cannot be timed."""
+        return [self.launches] if self.launches.rates.seconds else list(self.progress.values())
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the last reading was out of line, and the next will tell why."""
+        return any(gauge.rates.suspect for gauge in self._sharpest)
+
+    def interrupt(self) -> None:
+        """Something else has the GPU, so the time until each queue goes on is not this workload's."""
+        self._open.clear()
+
+    def add(self, span: Span) -> float:
+        """Returns the size of a step in the workload's speed, if there was one."""
+        splits = [self._timeline.split(stretch.start_s, stretch.end_s) for stretch in span.stretches]
+        new_s = sum(self._weigh(stretch, parts) for stretch, parts in zip(span.stretches, splits, strict=True))
+        if new_s > NEW_WORK * span.busy_s and self.launches.work_s:
+            self.interrupt()
+            if new_s > MOSTLY_NEW * span.busy_s:  # the unit of work has changed, by a factor that is only guessed
+                for gauge in (self.launches, *self.progress.values()):
+                    gauge.restart()
+            return 0.0
+        for stretch, parts in zip(span.stretches, splits, strict=True):
+            work_s = sum(number * self.weights[launch].each_s for launch, number in stretch.counts)
+            self._time(stretch, parts, work_s)
+            self._follow(stretch, parts, work_s)
+            self.overlapped_s += stretch.given_s
+        steps = {id(gauge): gauge.read() for gauge in (self.launches, *self.progress.values())}
+        self._reweigh_in_s -= span.busy_s
+        if self._reweigh_in_s <= 0:
+            self._reweigh()
+        return max((steps[id(gauge)] for gauge in self._sharpest), key=abs, default=0.0)
+
+    def _time(self, stretch: Stretch, parts: list[Part], work_s: float) -> None:
+        watched = stretch.watched
+        if stretch.is_run:
+            self.launches.add(work_s, stretch.busy_s, parts)
+        elif watched and self.weights[watched].each_s >= TIMEABLE_S:
+            own = self._timeline.split(stretch.end_s - max(stretch.watched_s, 0), stretch.end_s)
+            self.launches.add(self.weights[watched].each_s, stretch.watched_s * stretch.own_share, own)
+
+    def _follow(self, stretch: Stretch, parts: list[Part], work_s: float) -> None:
+        """A gap goes with the work before it, whose speed it may make up for."""
+        if stretch.queue not in self.progress:
+            if len(self.progress) >= MAX_QUEUES:
+                least = min(self.progress, key=lambda queue: self.progress[queue].work_s)
+                del self.progress[least]
+                self._open.pop(least, None)
+            self.progress[stretch.queue] = Gauge(Rates(PROGRESS_NOISE, MAX_SETTINGS))
+        if stretch.queue in self._open:
+            earlier_work_s, earlier = self._open[stretch.queue]
+            self.progress[stretch.queue].add(earlier_work_s, stretch.start_s - earlier[0].start_s, earlier)
+        self._open[stretch.queue] = work_s, parts
+
+    def _weigh(self, stretch: Stretch, parts: list[Part]) -> float:
+        """Counts its launches, and gives new ones a weight. Returns the time of those whose weight is a guess."""
+        measured = self.launches.rates.value({parts[-1].setting: 1})
+        speed = measured or self.launches.rates.value({STOCK: 1}) or 1.0
+        guessed_s = 0.0
+        for launch, number, seconds in stretch.seconds():
+            weight = self.weights.get(launch)
+            if not weight:
+                each_s = max(seconds * speed / number, 1e-7)
+                by_size_s = self._unit_weights.setdefault(launch.kind, 0) * launch.size
+                if 1 - (LIKE_ITS_KIND if measured else SLOWED_AT_MOST) < by_size_s / each_s < 1 + LIKE_ITS_KIND:
+                    each_s = by_size_s
+                else:
+                    guessed_s += seconds
+                    self._unit_weights[launch.kind] = each_s / launch.size
+                weight = self.weights[launch] = Weight(each_s)
+            weight.count += number
+            weight.total_s += seconds * speed
+        return guessed_s
+
+    def _reweigh(self) -> None:
+        """Weights follow what was measured, but the recent mix keeps its total, so that speeds stay comparable."""
+        self._reweigh_in_s = self._reweigh_every_s = min(2 * self._reweigh_every_s, LONGEST_REWEIGHING_S)
+        if len(self.weights) > MAX_LAUNCHES:
+            self.weights = dict(list(self.weights.items())[-MAX_LAUNCHES // 2 :])
+            self._unit_weights = {}
+        weights = self.weights.values()
+        measured_s = sum(weight.total_s for weight in weights)
+        if len(weights) < 2 or measured_s <= 0:
+            return
+        scale = sum(weight.count * weight.each_s for weight in weights) / measured_s
+        for launch, weight in self.weights.items():
+            if weight.count >= 2:
+                weight.each_s = max(scale * weight.total_s / weight.count, 1e-7)
+                self._unit_weights[launch.kind] = weight.each_s / launch.size
+            weight.count, weight.total_s = weight.count / 2, weight.total_s / 2
