@@ -5,6 +5,10 @@ import math
 from random import Random
 
 import pytest
+from clfreq.governor.auto import Auto
+from clfreq.governor.card import STOCK, Card
+from clfreq.governor.kinds import Kind, Launch
+from clfreq.governor.lookahead import LOOKAHEADS
 
 from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.core.errors import InputError
@@ -12,10 +16,6 @@ from clfreq.core.features import FEATURES, shares
 from clfreq.core.policy import POLICIES, Policy
 from clfreq.core.settings import Settings
 from clfreq.governor import phases, profiles, tracker
-from clfreq.governor.auto import Auto
-from clfreq.governor.card import STOCK, Card
-from clfreq.governor.kinds import Kind, Launch
-from clfreq.governor.lookahead import LOOKAHEADS
 from clfreq.model import default, paper
 from clfreq.model.evidence import Evidence, Work
 

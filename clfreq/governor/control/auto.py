@@ -54,9 +54,8 @@ class Auto:
             self._serve(now_s)
         if not (serving := self._serving):
             return Decision(STOCK, Reason.STARTING, now_s + tuning.TICK_S)
-        members = sorted(serving.turn.members, key=serving.turn.members.__getitem__, reverse=True)
         plan, wake_s = serving.plan, self._wake_s(serving, now_s)
-        return Decision(plan.setting, plan.reason, wake_s, tuple(members), in_hand_s=serving.in_hand_s)
+        return Decision(plan.setting, plan.reason, wake_s, tuple(serving.turn.members), in_hand_s=serving.in_hand_s)
 
     def _wake_s(self, serving: Serving, now_s: float) -> float:
         is_steady = serving.turn.lead is self._meter.workload and self._is_settled(serving.turn, serving.plan)

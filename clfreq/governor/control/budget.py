@@ -7,6 +7,7 @@ never measured is all that its clocks have fallen. What a measurement then rules
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,6 +40,19 @@ class Balance:
     @property
     def total_s(self) -> float:
         return self.sure_s + float(self.away.total())
+
+
+class Prospects(NamedTuple):
+    """Of each setting."""
+
+    drain: Floats  # the seconds in hand that a second there may cost
+    least_in_hand_s: Floats  # without which it may not be in force
+
+    def affordable_s(self, in_hand_s: float) -> Floats:
+        """For how long each may be held."""
+        spare_s = in_hand_s - self.least_in_hand_s
+        lasts_s = np.where(self.drain > 0, spare_s / np.maximum(self.drain, 1e-9), np.inf)
+        return np.where(spare_s >= 0, lasts_s, 0.0)
 
 
 class Budget:
@@ -95,14 +109,10 @@ class Budget:
         """From the start of other work until the clocks have followed it."""
         return tuning.REACTION_SWITCHES * self._meter.timeline.switch_s + LATENCY_S
 
-    def affordable_s(self, in_hand_s: float, longest: Floats, steepest: Floats) -> Floats:
-        """For how long each setting may be held.
+    def prospects(self, longest: Floats, steepest: Floats) -> Prospects:
+        """``longest`` is the most that the present work's time can be against stock, and ``steepest`` that of any work.
 
-        ``longest`` is the most that the present work's time can be against stock, and ``steepest`` that of any work:
-        enough stays in hand for such work to begin without warning.
+        Enough stays in hand for such work to begin without warning.
         """
         drain, steepest_drain = (np.maximum(1 - (1 + self.limit) / time, 0) for time in (longest, steepest))
-        reserve_s = self.reaction_s * np.maximum(steepest_drain - drain, 0)
-        spare_s = in_hand_s + self._overdraft_s - reserve_s
-        lasts_s: Floats = np.where(drain > 0, spare_s / np.maximum(drain, 1e-9), np.inf)
-        return np.where(spare_s >= 0, lasts_s, 0.0)
+        return Prospects(drain, self.reaction_s * np.maximum(steepest_drain - drain, 0) - self._overdraft_s)

@@ -27,7 +27,11 @@ def policy_choice(record: Record, curve: Curve, settings: Settings) -> Clocks:
 
 def release_in_s(meter: Meter) -> float:
     """The idle time that is left until the lease is given back."""
-    asked = meter.timeline.asked
-    is_high = asked == STOCK or asked.core_mhz > tuning.HIGH_CLOCK * meter.space.table.top.core_mhz
-    patience_s = tuning.IDLE_AT_HIGH_CLOCK_S if is_high else tuning.IDLE_S
-    return max(patience_s, tuning.IDLE_SWITCHES * meter.timeline.switch_s) - meter.idle_s
+    asked, patience_s = meter.timeline.asked, tuning.SHORTEST_IDLE_S
+    if asked != STOCK and asked.core_mhz <= tuning.HIGH_CLOCK * meter.space.table.top.core_mhz:
+        patience_s = tuning.IDLE_S
+    elif asked != STOCK:  # in time for the GPU's rest, unless that would be in one of the program's usual gaps
+        usual_s = tuning.USUAL_GAP * meter.workload.record.longest_gap_s if meter.workload else 0
+        in_time_s = tuning.IDLE_AT_HIGH_CLOCK_S - meter.timeline.switch_s
+        patience_s = max(patience_s, in_time_s, min(usual_s, tuning.IDLE_AT_HIGH_CLOCK_S))
+    return patience_s - meter.idle_s

@@ -70,8 +70,10 @@ class Outlooks:
         rows = cost, cost * curve.energy_sd, time - 1, time * curve.speedup_sd
         return np.column_stack((rows, (stock_w, 0, 0, 0)))
 
-    def price_w(self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float) -> float:
-        """At which the recent workloads together spend what they earn, and by and by what is in hand."""
+    def price_w(
+        self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float, cushion_s: float
+    ) -> float:
+        """At which the recent workloads together spend what they earn, and by and by what is in hand beyond a cushion."""
         lost_s = np.zeros(len(PRICES_W))
         recent = {**history.recent, served: history.recent.get(served) or tuning.DWELL_S}
         for workload, seconds in recent.items():
@@ -79,7 +81,9 @@ class Outlooks:
                 lost_s += seconds * outlook.slowdowns
         over_s = tuning.SPEND_OVER_SHARE * budget.since_pause_s
         over_s = min(max(over_s, tuning.SPEND_OVER_S), tuning.LONGEST_SPEND_OVER_S)
-        extra = (in_hand_s - tuning.CUSHION * budget.reaction_s) / over_s
+        if len(recent) > 1:
+            cushion_s = max(cushion_s, tuning.CUSHION * budget.reaction_s)
+        extra = (in_hand_s - cushion_s) / over_s
         earning_s = sum(recent.values()) + (history.recent_gaps_s if budget.gaps_earn else 0)
         allowed_s = (budget.limit + extra) * earning_s
         place = min(int((lost_s > allowed_s).sum()), len(PRICES_W) - 1)

@@ -41,8 +41,10 @@ class Course:
 
     plan: Plan = Plan(STOCK, Reason.MEASURING)
     choice: Clocks = STOCK  # the latest that was neither a trial nor a check
+    wanted: Clocks = STOCK  # what it would be if the budget could afford it
     chosen_at_s: float = 0.0  # the record's busy time
     trials: int = 0
+    has_probed: bool = False
     checked_at_s: float = 0.0  # the record's time away from stock
 
 
@@ -59,6 +61,7 @@ class Options:
     allowed: Mask
     affordable_s: Floats
     longest: Floats  # the most that the time can be against stock
+    in_hand_s: float
 
 
 class Planner:
@@ -76,7 +79,8 @@ class Planner:
         if may_measure and self._needs_stock(turn):
             course.plan = Plan(STOCK, Reason.MEASURING)
             return course.plan
-        options = self._options(turn, in_hand_s)
+        options = self._options(turn, course, present, in_hand_s)
+        course.wanted = self._choices[self._least_cost(options, options.allowed)]
         fit = self._fit(turn, options, present)
         if self._settings.policy.name == "fastest" and options.slowdown[fit].min() < -2 * TOP_SPEED_MARGIN:
             plan = self._as_fast_as_any(options, fit, course)  # otherwise that policy is a limit
@@ -97,31 +101,35 @@ class Planner:
 
     # The prospects.
 
-    def _options(self, turn: Turn, in_hand_s: float) -> Options:
+    def _options(self, turn: Turn, course: Course, present: Clocks, in_hand_s: float) -> Options:
         shares = {**turn.spill, **turn.members}
-        total = sum(shares.values())
-        rows = sum(share / total * self._outlooks.of(one.record).rows for one, share in shares.items())
-        assert isinstance(rows, np.ndarray)
+        records = {one.record: share / sum(shares.values()) for one, share in shares.items()}
+        rows = np.sum([share * self._outlooks.of(record).rows for record, share in records.items()], axis=0)
         joules, joules_sd, slowdown, slowdown_sd = rows
         stock_j, budget, lead = joules[-1], self._budget, turn.lead.record
         price = tuning.COUPLED_PRICE if self._is_coupled else tuning.LEAST_PRICE
         longest, affordable_s = np.ones(len(joules)), np.full(len(joules), np.inf)
         if budget:
-            price = max(price, self._outlooks.price_w(self._meter.history, turn.lead, budget, in_hand_s) / stock_j)
             on_gpu_alone = self._settings.limit_on == "gpu"
-            longest[:-1] = sum(share / total * one.record.longest_times(on_gpu_alone) for one, share in shares.items())
-            steepest = self._meter.space.longest_times(lead.stock)
-            affordable_s[:-1] = budget.affordable_s(in_hand_s, longest[:-1], steepest)
+            longest[:-1] = sum(share * record.longest_times(on_gpu_alone) for record, share in records.items())
+            prospects = budget.prospects(longest, np.append(self._meter.space.longest_times(lead.stock), 1))
+            # The present setting holds until the next one has taken effect.
+            leaving_s = prospects.drain[self._place.get(present, -1)] * self._meter.timeline.switch_s
+            affordable_s[:-1] = prospects.affordable_s(in_hand_s - leaving_s)[:-1]
+            cushion_s = max(prospects.least_in_hand_s[self._place[course.wanted]] + tuning.CUSHION_S, 0)
+            price_w = self._outlooks.price_w(self._meter.history, turn.lead, budget, in_hand_s, cushion_s)
+            price = max(price, price_w / stock_j)
         energy = joules / stock_j
-        cost, cost_sd = energy + price * slowdown, joules_sd / stock_j + price * slowdown_sd
+        priced = np.maximum(slowdown, 0) if self._is_coupled else slowdown  # a rank that hurries only waits longer
+        cost, cost_sd = energy + price * priced, joules_sd / stock_j + price * slowdown_sd
         allowed = self._outlooks.allowed(lead)
-        return Options(energy, slowdown, slowdown_sd, price, cost, cost_sd, allowed, affordable_s, longest)
+        return Options(energy, slowdown, slowdown_sd, price, cost, cost_sd, allowed, affordable_s, longest, in_hand_s)
 
     def _fit(self, turn: Turn, options: Options, present: Clocks) -> Mask:
         """The settings that may be chosen. The one in force needs no time to pay for its switch."""
         switch_s = self._meter.timeline.switch_s
         needed_s = np.full(len(options.cost), max(min(tuning.DWELL_S, turn.length_s), 2 * switch_s))
-        needed_s[self._place.get(present, -1)] = switch_s + tuning.REPLAN_S
+        needed_s[self._place.get(present, -1)] = tuning.REPLAN_S
         fit: Mask = options.allowed & (options.affordable_s >= needed_s)
         if self._is_coupled and self._budget:  # the others wait for the slowest, so time saved up here was lost there
             fit &= options.longest <= 1 + self._budget.limit
@@ -159,7 +167,7 @@ class Planner:
         return self._hold(options, best, reason)
 
     def _hold(self, options: Options, place: int, reason: Reason, at_most_s: float = math.inf) -> Plan:
-        runs_out_s = float(options.affordable_s[place]) - self._meter.timeline.switch_s
+        runs_out_s = float(options.affordable_s[place]) - tuning.TICK_S
         return Plan(self._choices[place], reason, at_most_s=min(at_most_s, max(runs_out_s, tuning.TICK_S)))
 
     # Experiments.
@@ -168,6 +176,7 @@ class Planner:
         return (
             self._unfinished(turn, options, course, best)
             or self._check(turn, options, course, best)
+            or self._probe(turn, options, course)
             or self._trial(turn, options, course, best)
         )
 
@@ -180,7 +189,7 @@ class Planner:
         has_a_chance = math.log(cost / best_cost) < tuning.OPEN_DEVIATIONS * min(
             options.cost_sd[place] / cost, tuning.WIDEST_DOUBT
         )
-        is_affordable = options.affordable_s[place] >= self._meter.timeline.switch_s + tuning.REPLAN_S
+        is_affordable = options.affordable_s[place] >= tuning.REPLAN_S
         if options.allowed[place] and has_a_chance and is_affordable:
             return self._hold(options, place, plan.reason)
         return None
@@ -202,10 +211,29 @@ class Planner:
         else:
             check_s = max(tuning.CHECK_S, turn.lead.trial_s, turn.launch_s, self._meter.timeline.switch_s)
         away_s = min(record.since_stock_s, record.away_s - course.checked_at_s)
-        if away_s < check_s * (1 - share) / share * turn.members[turn.lead]:
+        due_s = check_s * (1 - share) / share * turn.members[turn.lead]
+        # A cold start, or a change that came just as a new setting did, is mistaken for that setting's effect.
+        hidden_s = tuning.HIDDEN_CHANGE * min(record.unverified_s, away_s)
+        is_exposed = self._budget and hidden_s > max(options.in_hand_s, 0) + tuning.HIDDEN_S and away_s > 4 * check_s
+        if away_s < due_s and not is_exposed:
             return None
         course.checked_at_s = record.away_s
         return Plan(STOCK, Reason.CHECKING, at_least_s=check_s)
+
+    def _probe(self, turn: Turn, options: Options, course: Course) -> Plan | None:
+        """A GPU that often waits may be waiting for a host that would not notice a slower one. No model can tell."""
+        record = turn.lead.record
+        if course.has_probed or record.is_remembered or self._is_coupled or record.busy_s < tuning.PROBE_AFTER_S:
+            return None
+        busy = record.busy_s / (record.busy_s + record.gaps_s)
+        if busy > tuning.PROBE_BELOW or any(0 < one.core_mhz < record.stock.core_mhz for one in record.measured):
+            return None
+        table, stock = self._meter.space.table, record.stock
+        place = self._place[table.nearest(round(max(busy, tuning.LOWEST_PROBE) * stock.core_mhz), stock.mem_mhz)]
+        if not options.allowed[place] or options.affordable_s[place] < self._trial_s(turn):
+            return None
+        course.has_probed = True
+        return self._hold(options, place, Reason.TRYING, self._trial_s(turn))
 
     def _trial_s(self, turn: Turn) -> float:
         switch_s = self._meter.timeline.switch_s
@@ -225,7 +253,9 @@ class Planner:
         allowed_trials = tuning.FIRST_TRIALS + tuning.TRIALS_PER_DOUBLING * math.log2(1 + so_far_s / trial_s)
         if best not in known[1:] or course.trials + len(record.remembered) >= allowed_trials:
             return None
-        may_try = options.allowed & (options.affordable_s >= tuning.SHORTEST_TRIAL_S + self._meter.timeline.switch_s)
+        may_try = options.allowed & (
+            options.affordable_s >= max(tuning.SHORTEST_TRIAL_S, self._meter.timeline.switch_s + tuning.TICK_S)
+        )
         may_try &= self._cores_mhz >= tuning.LOWEST_TRIAL * record.stock.core_mhz
         if self._is_coupled and self._budget:
             may_try &= options.slowdown - tuning.OPEN_DEVIATIONS * options.slowdown_sd <= self._budget.limit

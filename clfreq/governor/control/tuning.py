@@ -6,9 +6,10 @@ STEADY_TICK_S = 0.125
 REPLAN_S, STEADY_REPLAN_S = 0.05, 0.25
 
 # Giving the lease back. A GPU that idles at a high lock draws more than one that may rest.
-IDLE_S, IDLE_AT_HIGH_CLOCK_S = 0.5, 0.25
+IDLE_S, IDLE_AT_HIGH_CLOCK_S = 0.4, 0.25
+SHORTEST_IDLE_S = 0.12
 HIGH_CLOCK = 0.75  # of the top one
-IDLE_SWITCHES = 4  # at least this many switches, or the way back costs more than the rest saves
+USUAL_GAP = 1.3  # a gap that is no more than this many times the longest so far is expected to end
 
 # Turns.
 OWN_SWITCHES = 3  # a turn with clocks of its own lasts for this many switches
@@ -22,7 +23,8 @@ AIM = 0.98  # of the limit
 OVERDRAFT_S = 0.08  # of the 0.1 s that the limit leaves for trials and surprises
 COUPLED_SHARE = 0.5  # of that, for a GPU whose delays add to those of others
 REACTION_SWITCHES = 1.25  # one may be under way when another is needed
-CUSHION = 0.3  # of the time that it takes to react is kept in hand
+CUSHION = 0.3  # of the time that it takes to react is kept in hand, where workloads take turns
+CUSHION_S = 0.03  # beyond what the best setting needs
 SPEND_OVER_S, LONGEST_SPEND_OVER_S = 3.0, 20.0  # time in hand is spent, and a debt repaid, over this long
 SPEND_OVER_SHARE = 0.125  # or this share of the run, between the two
 DWELL_S = 0.4  # a move must be affordable for this long
@@ -49,10 +51,13 @@ LOWEST_TRIAL = 0.3  # of the stock core clock
 LONG_TAILS = 1.5  # the model's errors are this much wider than its deviations say
 WIDEST_DOUBT = 0.4
 OPEN_DEVIATIONS = 2.0  # a trial goes on while it is within this many of the best
+PROBE_BELOW, PROBE_AFTER_S = 0.9, 0.3  # a GPU that is busy for less of the time is tried at that share of its clock
+LOWEST_PROBE = 0.75
 
 # Measuring stock again.
 CHECK_S = 0.22
 CHECK_SHARE, GOOD_ERROR = 0.015, 0.004  # the share of the time at stock, at this error; it goes with the error's square
 LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.007, 0.02  # under a limit, a change that hides must be found soon
+HIDDEN_CHANGE, HIDDEN_S = 0.1, 0.1  # a check is due when a change of this size could have cost this much unseen
 CHECK_COST = 0.004  # of the cost at stock: the most that checks may forgo
 MOST_CHECK_SHARES = 0.025, 0.25  # but that allows at least the first share, and at most the second

@@ -33,7 +33,7 @@ class Feedback(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    members: dict[Workload, float]  # shares of the time
+    members: dict[Workload, float]  # shares of the time; the first leads
     length_s: float = math.inf  # until the clocks are chosen for someone else
     spill: dict[Workload, float] = field(default_factory=dict)  # others that will run at this setting for a while
     feedback: Feedback = Feedback.PROMPT
@@ -43,7 +43,7 @@ class Turn:
 
     @property
     def lead(self) -> Workload:
-        return max(self.members, key=self.members.__getitem__)
+        return next(iter(self.members))
 
     def has_measured(self, setting: Clocks) -> bool:
         if len(self.members) > 1:  # their powers cannot be told apart, but it is their sum that decides

@@ -11,7 +11,7 @@ from clfreq.governor.measure import events
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
 from clfreq.governor.measure.launches import LONG_S, Kind, Launch
 from clfreq.governor.measure.phases import Phases
-from clfreq.governor.measure.power import AWAKE_S, Counter, Idle, Power, idle_shares
+from clfreq.governor.measure.power import ASLEEP, AWAKE_S, Counter, Power, idle_shares
 from clfreq.governor.measure.profile import Learned, Profile
 from clfreq.governor.measure.queues import LATENCY_S, Queues, Span, Stretch
 from clfreq.governor.measure.rates import Reading
@@ -68,7 +68,7 @@ class Meter:
         self._shared = Shared(space, self.timeline, Power())
         self.phases = Phases(self._shared, self._book)
         self.kernels: dict[Kind, Workload] = {}  # the long ones
-        self.savings = Savings()
+        self.savings = Savings(self._shared.power.watts)
         self.launches: dict[int, dict[int, Launch]] = {}  # by process and slot
         self.workload: Workload | None = None  # whose turn it is
         self.running: Running | None = None
@@ -155,7 +155,7 @@ class Meter:
             case events.Refused():
                 self.timeline.switched(event.at_s, event.at_s, STOCK)
             case events.Configured():
-                self._shared.is_coupled = event.is_coupled
+                self._shared.is_coupled |= event.is_coupled
 
     # Launches and their kinds.
 
@@ -304,20 +304,27 @@ class Meter:
         record, setting = self._booked
         if record is not following or until_s - from_s > PAUSE_S:
             record.speeds.interrupt()
-        if 0 < until_s - from_s <= PAUSE_S:
+        if until_s <= from_s:
+            return
+        is_pause, awake_until_s = until_s - from_s > PAUSE_S, min(until_s, from_s + AWAKE_S)
+        if not is_pause:
+            self._book_wait(record, setting, until_s - from_s, awake_until_s - from_s)
             if held_s:
                 self._stalled(min(held_s, until_s - from_s), record)
-            awake_until_s = min(until_s, from_s + AWAKE_S)
-            self._book_wait(record, setting, until_s - from_s, awake_until_s - from_s)
-            if from_s > self._shared_until_s:
-                self._idled(from_s, awake_until_s, until_s)
+        self._idled(from_s, awake_until_s, is_awake=True, is_compared=not is_pause)
+        if until_s > awake_until_s:
+            self._idled(awake_until_s, until_s, is_awake=False, is_compared=False)
 
-    def _idled(self, from_s: float, awake_until_s: float, until_s: float) -> None:
-        power, table = self._shared.power, self.space.table
-        for setting, start_s, end_s in self.timeline.split(from_s, awake_until_s):
-            power.stayed(start_s, end_s, idle_shares(setting, table, 1))
-        for setting, start_s, end_s in self.timeline.split(awake_until_s, until_s) if until_s > awake_until_s else ():
-            power.stayed(start_s, end_s, {Idle.ASLEEP: 1} if setting == STOCK else idle_shares(setting, table, 1))
+    def _idled(self, from_s: float, until_s: float, is_awake: bool, is_compared: bool) -> None:
+        """``is_compared`` if a workload's comparison already counts the energy of this time."""
+        table = self.space.table
+        at_stock = idle_shares(STOCK, table, 1) if is_awake else ASLEEP
+        for setting, start_s, end_s in self.timeline.split(from_s, until_s):
+            shares = at_stock if setting == STOCK else idle_shares(setting, table, 1)
+            if from_s > self._shared_until_s:
+                self._shared.power.stayed(start_s, end_s, shares)
+            if setting != STOCK and not is_compared:
+                self.savings.idled(end_s - start_s, shares, at_stock)
 
     def _stalled(self, seconds: float, record: Record) -> None:
         self.savings.stalled(seconds, IDLE_SHARE * stock_power_w(record))

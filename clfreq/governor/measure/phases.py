@@ -104,6 +104,8 @@ class Phases:
         self.held_back_s = self.held_back_s - _length_s(span) if self._held else 0.0
         for launch, seconds in span.seconds.items():
             phase.mix[launch.kind] = phase.mix.get(launch.kind, 0) + seconds
+        if span.stretches:  # a long launch in company makes a long span, and only a whole one tells its speed
+            phase.trial_s = max(phase.trial_s, min(_length_s(span), LONGEST_VIEW_S))
         self._book(phase, span)
 
     def _look(self) -> None:

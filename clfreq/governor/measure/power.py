@@ -32,6 +32,9 @@ class Idle(Enum):
     ASLEEP = 3
 
 
+ASLEEP: dict[Hashable, float] = {Idle.ASLEEP: 1}
+
+
 def idle_shares(setting: Clocks, table: ClockTable, share: float) -> dict[Hashable, float]:
     core_mhz, mem_mhz = table.stock if setting == STOCK else setting
     height = min((core_mhz / table.top.core_mhz) ** 2 * mem_mhz / table.top.mem_mhz, 1)

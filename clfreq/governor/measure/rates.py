@@ -169,6 +169,13 @@ class Rates:
         value = self.value(shares)
         return math.sqrt(max(self._covary(shares, shares), 0) * self._variance) / value if value else math.inf
 
+    def total(self, factors: Shares) -> tuple[float, float]:
+        """Of rates by these factors, which may be negative, and its standard error. Zeros if one was never read."""
+        if not factors or not factors.keys() <= self._places.keys():
+            return 0.0, 0.0
+        total = sum(factor * self._mean.item(self._places[key]) for key, factor in factors.items())
+        return total, math.sqrt(max(self._covary(factors, factors), 0) * self._variance)
+
     def ratio(self, above: Shares, below: Shares) -> Ratio | None:
         top, bottom = self.value(above), self.value(below)
         if not top or not bottom:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Shared:
     timeline: Timeline
     power: Power
     is_coupled: bool = False
+    numbers: Iterator[int] = field(default_factory=count)  # for workloads
 
 
 class Record:
@@ -57,10 +59,12 @@ class Record:
         self.stock_visits = 0
         self.away_s = self.since_stock_s = 0.0  # busy at other settings: in all, and since the last visit to stock
         self.unchecked_s = 0.0  # the same, between the last two visits
-        self.busy_s = self.gaps_s = 0.0
+        self.unverified_s = 0.0  # the same, at settings that are new since the last visit
+        self.busy_s = self.gaps_s = self.longest_gap_s = 0.0
         self.memory_utilisation = 0.0
         self._shared, self._example, self._stock = shared, dict(example), stock
         self._visit_s = 0.0
+        self._verified: set[Clocks] = set()
         self._compared_s: dict[Clocks, float] = {}
         self._grown: list[Clocks] = []  # before the last comparison
         self._remembered_unit_s: float | None = None
@@ -139,11 +143,15 @@ class Record:
     def reachable(self) -> Mask:
         """A clock that a power cap or the driver did not let the GPU reach is not asked for again."""
         space = self._shared.space
-        allowed, cores = space.allowed.copy(), grid(space.table)[:, 0]
+        allowed, (cores, memories) = space.allowed.copy(), grid(space.table).T
         for setting, reached_mhz in self.reached_mhz.items():
             is_missed = setting != STOCK and abs(reached_mhz / setting.core_mhz - 1) > MISSED_CLOCK
-            if is_missed and self.has_measured(setting):
-                allowed &= cores <= reached_mhz if reached_mhz < setting.core_mhz else cores >= reached_mhz
+            if not is_missed or self.spent.get(setting, Spent()).busy_s < VISIT_S:
+                continue
+            if reached_mhz < setting.core_mhz:  # a lower memory clock leaves more power to the cores
+                allowed &= (cores <= reached_mhz) | (memories < setting.mem_mhz)
+            else:
+                allowed &= cores >= reached_mhz
         return allowed
 
     # What the meter tells it.
@@ -165,10 +173,12 @@ class Record:
         if setting != STOCK:
             self.away_s += busy_s
             self.since_stock_s += busy_s
+            self.unverified_s += busy_s if setting not in self._verified else 0
             self._visit_s = 0.0
             return
         if self._visit_s < VISIT_S <= self._visit_s + busy_s:
             self.stock_visits += 1
+            self._verified, self.unverified_s = set(self.spent), 0.0
             self.unchecked_s, self.since_stock_s = self.since_stock_s, 0.0
         self._visit_s += busy_s
 
@@ -177,6 +187,7 @@ class Record:
         spent.gaps_s += gap_s
         spent.awake_s += awake_s
         self.gaps_s += gap_s
+        self.longest_gap_s = max(self.longest_gap_s, gap_s)
 
     def compare_if_due(self, setting: Clocks) -> None:
         busy_s, compared_s = self.spent[setting].busy_s, self._compared_s.get(setting, 0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.account import Account
 from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.rates import Rates, Shares
 from clfreq.governor.measure.record import Record
 from clfreq.model.curve import INTERVAL_90, Floats
 
@@ -33,7 +35,9 @@ def stock_power_w(record: Record) -> float:
 
 
 class Savings:
-    def __init__(self) -> None:
+    def __init__(self, watts: Rates) -> None:
+        self._watts = watts
+        self._idle_s: dict[Hashable, float] = {}  # seconds at each idle power: those avoided, less those spent
         self._may_be_faster = False
         self._account = Account(self._value)
         self._time_s = self._away_s = self._stalled_s = self._stalled_j = 0.0
@@ -48,6 +52,12 @@ class Savings:
     def waited(self, gap_s: float) -> None:
         self._time_s += gap_s
 
+    def idled(self, seconds: float, shares: Shares, at_stock: Shares) -> None:
+        """The clocks stayed locked into a pause or a long gap, where the GPU would otherwise have rested."""
+        for mixture, signed_s in ((at_stock, seconds), (shares, -seconds)):
+            for key, share in mixture.items():
+                self._idle_s[key] = self._idle_s.get(key, 0) + share * signed_s
+
     def stalled(self, seconds: float, power_w: float) -> None:
         """The GPU waited for clfreq. The time itself is booked as work or as a gap."""
         self._stalled_s += seconds
@@ -56,6 +66,8 @@ class Savings:
     def totals(self) -> Totals:
         lost_s, saved_j, error_j, compared_s = (np.zeros(4) + self._account.total()).tolist()
         lost_s = self._stalled_s + (lost_s if self._may_be_faster else max(lost_s, 0))  # else a gain is noise
+        idle_j, idle_error_j = self._watts.total(self._idle_s)
+        saved_j, error_j = saved_j + idle_j, math.hypot(error_j, idle_error_j)
         slowdown = lost_s / max(self._time_s - lost_s, self._time_s / 100, 1e-9)
         compared = compared_s / self._away_s if self._away_s else 1.0
         return Totals(saved_j - self._stalled_j, INTERVAL_90 * error_j, slowdown, compared)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.clock_space import STOCK
-from clfreq.governor.measure.launches import POLLING_ERROR_S, TIMEABLE_S, Kind, Launch
+from clfreq.governor.measure.launches import LEAST_S, POLLING_ERROR_S, TIMEABLE_S, Kind, Launch
 from clfreq.governor.measure.queues import QueueId, Span, Stretch
 from clfreq.governor.measure.rates import Noise, Rates, Reading
 from clfreq.governor.measure.timeline import STALL_S, Part, Timeline
@@ -29,12 +29,15 @@ NEW_WORK = 0.1  # a span tells nothing of speed if more of it is work that was n
 MOSTLY_NEW = 0.5
 LIKE_ITS_KIND = 0.15  # a new launch that takes this close to what its size suggests is taken to be known
 SLOWED_AT_MOST = 0.5  # the same, at a setting whose speed is not known yet
+FADED = 0.01  # launches
+WELL_TIMED = 0.15  # of the work; where launches time less, progress is the sharper signal
+DOUBT_S = 0.5  # for which a reading that was out of line waits for the next
 FIRST_REWEIGHING_S, LONGEST_REWEIGHING_S = 0.05, 4.0
 
 
 @dataclass
 class Weight:
-    """What one launch counts for: about its seconds at stock, in this workload's company."""
+    """What one launch counts for: its time in this workload's company, in a unit that stays the same."""
 
     each_s: float
     count: float = 0.0  # launches of late
@@ -90,7 +93,7 @@ class Speeds:
         self.progress: dict[QueueId, Gauge] = {}
         self.memory = Rates(MEMORY_NOISE, MAX_SETTINGS)
         self.weights: dict[Launch, Weight] = {}
-        self.overlapped_s = 0.0
+        self.overlapped_s = self._until_s = 0.0
         self._timeline = timeline
         self._unit_weights: dict[Kind, float] = {}  # of a launch of size one
         self._open: dict[QueueId, tuple[float, list[Part]]] = {}  # each queue's last stretch, until the next begins
@@ -104,12 +107,15 @@ class Speeds:
     @property
     def _sharpest(self) -> list[Gauge]:
         """Progress follows the host too, so a step in it counts only where launches cannot be timed."""
-        return [self.launches] if self.launches.rates.seconds else list(self.progress.values())
+        followed = list(self.progress.values())
+        is_well_timed = self.launches.work_s >= WELL_TIMED * sum(gauge.work_s for gauge in followed)
+        return [self.launches] if is_well_timed else followed
 
     @property
     def is_in_doubt(self) -> bool:
         """Whether the last reading was out of line, and the next will tell why."""
-        return any(gauge.rates.suspect for gauge in self._sharpest)
+        suspects = (gauge.rates.suspect for gauge in self._sharpest)
+        return any(suspect and self._until_s - suspect.at_s < DOUBT_S for suspect in suspects)
 
     def interrupt(self) -> None:
         """Something else has the GPU, so the time until each queue goes on is not this workload's."""
@@ -117,6 +123,7 @@ class Speeds:
 
     def add(self, span: Span) -> float:
         """Returns the size of a step in the workload's speed, if there was one."""
+        self._until_s = span.end_s
         splits = [self._timeline.split(stretch.start_s, stretch.end_s) for stretch in span.stretches]
         new_s = sum(self._weigh(stretch, parts) for stretch, parts in zip(span.stretches, splits, strict=True))
         if new_s > NEW_WORK * span.busy_s and self.launches.work_s:
@@ -140,7 +147,7 @@ class Speeds:
         watched = stretch.watched
         if stretch.is_run:
             self.launches.add(work_s, stretch.busy_s, parts)
-        elif watched and self.weights[watched].each_s >= TIMEABLE_S:
+        elif watched and watched.recent_s >= TIMEABLE_S:
             own = self._timeline.split(stretch.end_s - max(stretch.watched_s, 0), stretch.end_s)
             self.launches.add(self.weights[watched].each_s, stretch.watched_s * stretch.own_share, own)
 
@@ -165,7 +172,7 @@ class Speeds:
         for launch, number, seconds in stretch.seconds():
             weight = self.weights.get(launch)
             if not weight:
-                each_s = max(seconds * speed / number, 1e-7)
+                each_s = max(seconds / number, LEAST_S) * speed
                 by_size_s = self._unit_weights.setdefault(launch.kind, 0) * launch.size
                 if 1 - (LIKE_ITS_KIND if measured else SLOWED_AT_MOST) < by_size_s / each_s < 1 + LIKE_ITS_KIND:
                     each_s = by_size_s
@@ -174,7 +181,7 @@ class Speeds:
                     self._unit_weights[launch.kind] = each_s / launch.size
                 weight = self.weights[launch] = Weight(each_s)
             weight.count += number
-            weight.total_s += seconds * speed
+            weight.total_s += max(seconds, 1e-9) * speed
         return guessed_s
 
     def _reweigh(self) -> None:
@@ -189,7 +196,8 @@ class Speeds:
             return
         scale = sum(weight.count * weight.each_s for weight in weights) / measured_s
         for launch, weight in self.weights.items():
-            if weight.count >= 2:
-                weight.each_s = max(scale * weight.total_s / weight.count, 1e-7)
+            if weight.count > FADED:
+                weight.each_s = scale * weight.total_s / weight.count
                 self._unit_weights[launch.kind] = weight.each_s / launch.size
-            weight.count, weight.total_s = weight.count / 2, weight.total_s / 2
+            if measured_s > LONGEST_REWEIGHING_S:
+                weight.count, weight.total_s = weight.count / 2, weight.total_s / 2

@@ -11,6 +11,7 @@ MEMORY_S = 12.0  # over which ``recent`` fades
 FADE_EVERY_S = 0.6
 NEWCOMER = 0.25  # of the turn before it, for which a workload that was never seen is expected to stay
 ERROR_KEPT = 0.6  # from one turn to the next
+LEADING = 0.3  # of the largest share in a crowd
 MAX_HABITS, MAX_RECENT = 1024, 16
 
 
@@ -85,10 +86,15 @@ class TurnHistory:
         return math.inf if len(self._turns) > MAX_RECENT else total_s
 
     def crowd(self, brief_s: float) -> dict[Workload, float]:
-        """The shares of the workloads whose turns are shorter than this, and who are still taking them."""
+        """The shares of the workloads whose turns are shorter than this, and who are still taking them.
+
+        The first is the oldest of the large ones, so that it stays the same from turn to turn.
+        """
         crowd: dict[Workload, float] = {}
         workload = self.present
         while workload in self.recent and workload not in crowd and self.usual_s(workload) < brief_s:
             crowd[workload] = self.recent[workload] + 1e-9
             workload = habit.successor if (habit := self.habits.get(workload)) else None
-        return {workload: seconds / sum(crowd.values()) for workload, seconds in crowd.items()}
+        most_s, total_s = max(crowd.values(), default=0), sum(crowd.values())
+        order = sorted(crowd, key=lambda one: (crowd[one] < LEADING * most_s, one.number))
+        return {one: crowd[one] / total_s for one in order}

@@ -20,6 +20,7 @@ def mix_of(seconds: Mapping[Launch, float]) -> Mix:
 
 class Workload:
     def __init__(self, shared: Shared, example: Mapping[Launch, float], is_phase: bool) -> None:
+        self.number = next(shared.numbers)
         self.is_phase = is_phase
         self.mix = mix_of(example)
         self.record = Record(shared, example)
