@@ -73,7 +73,7 @@ class Outlooks:
     def price_w(
         self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float, cushion_s: float
     ) -> float:
-        """At which the recent workloads together spend what they earn, and by and by what is in hand beyond a cushion."""
+        """At which the recent workloads spend what they earn, and by and by what is in hand beyond a cushion."""
         lost_s = np.zeros(len(PRICES_W))
         recent = {**history.recent, served: history.recent.get(served) or tuning.DWELL_S}
         for workload, seconds in recent.items():

@@ -45,6 +45,7 @@ class Comparison:
     felt: Ratio  # of the GPU's time, counting only as much of a delay as reaches the program
     work: Ratio | None  # of the GPU's time
     energy: Ratio | None  # short gaps included
+    used_w: float = 0.0  # joules for each busy second at this setting, with its short gaps
 
     def time(self, on_gpu_alone: bool) -> Ratio | None:
         return self.work if on_gpu_alone else self.felt
@@ -90,7 +91,9 @@ class Comparer:
         if not work:
             return None
         there, at_stock = self._mixture(setting, 1, self.awake_share / work.value), self._at_stock()
-        return Comparison(signal, work, work, _product(self.watts.ratio(there, at_stock), work))
+        return Comparison(
+            signal, work, work, _product(self.watts.ratio(there, at_stock), work), self.watts.value(there)
+        )
 
     def _by_memory(self, setting: Clocks) -> Ratio | None:
         memory = self.speeds.memory
@@ -120,8 +123,9 @@ class Comparer:
         if felt <= 0:
             return None
         power = self.watts.ratio(self._as_spent(setting, spent), self._as_spent(STOCK, at_stock))
+        used_w = self.watts.value(self._mixture(setting, 1, spent.awake_s / spent.busy_s))
         felt_ratio = Ratio(felt, error * slowest.value * reach / felt)
-        return Comparison(Signal.PROGRESS, felt_ratio, work, _product(power, Ratio(mean, error)))
+        return Comparison(Signal.PROGRESS, felt_ratio, work, _product(power, Ratio(mean, error)), used_w)
 
     def _at_stock(self) -> dict[Hashable, float]:
         return self._mixture(STOCK, 1, self.awake_share)

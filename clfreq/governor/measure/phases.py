@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -27,6 +28,17 @@ FORGOTTEN = 1e-4  # of the main kind's time
 MAX_PHASES, MAX_HELD = 256, 2000
 
 Shares = Mapping[str, float]  # by the keys of kinds
+
+
+class Anchor(NamedTuple):
+    """The mix that a phase was measured on."""
+
+    shares: Shares
+    launches: dict[Kind, float]
+
+
+def _launches(phase: Workload) -> dict[Kind, float]:
+    return mix_of({launch: weight.count for launch, weight in phase.record.speeds.weights.items()})
 
 
 def _seconds(spans: Iterable[Span]) -> dict[Launch, float]:
@@ -63,7 +75,7 @@ class Phases:
         self._shared, self._book = shared, book
         self._held: deque[Span] = deque()
         self._lasted_s = 0.0  # the current phase
-        self._measured_on: dict[Workload, Shares] = {}
+        self._measured_on: dict[Workload, Anchor] = {}
         self._entered = 0
         self._last_view: Shares = {}
         self._view_distance = 0.0
@@ -137,12 +149,21 @@ class Phases:
         if phase not in self._measured_on:
             self._recall(phase, shares)
             if phase.record.has_measured(STOCK, phase.trial_s):
-                self._measured_on[phase] = shares
-        elif _distance(shares, self._measured_on[phase]) > DRIFTED:
+                self._measured_on[phase] = Anchor(shares, _launches(phase))
+        elif _distance(shares, self._measured_on[phase].shares) > DRIFTED and self._has_drifted(phase, shares):
             phase.restart()
             phase.trial_s = min(2 * phase.trial_s, LONGEST_VIEW_S)
             del self._measured_on[phase]
         return shares
+
+    def _has_drifted(self, phase: Workload, shares: Shares) -> bool:
+        """Time shares of short kernels are noisy, and move with the clocks. So the counts must have changed too."""
+        then, now = self._measured_on[phase].launches, _launches(phase)
+        as_counted_then = {kind: s * then.get(kind, 0) / now[kind] for kind, s in phase.mix.items() if now.get(kind)}
+        if not any(as_counted_then.values()) or _distance(shares, _shares(as_counted_then)) > DRIFTED:
+            return True
+        self._measured_on[phase] = Anchor(shares, then)
+        return False
 
     def _change_point(self, old: Shares, new: Shares) -> int:
         """The place from which the held spans look most like the new mix and least like the old."""
@@ -177,7 +198,6 @@ class Phases:
         closest = min(remembered, key=lambda learned: _distance(shares, learned.mix), default=None)
         if closest and _distance(shares, closest.mix) < DRIFTED:
             phase.record.recall(closest)
-            self._measured_on[phase] = closest.mix
 
     def renamed(self, phase: Workload) -> None:
         """A kind of the phase has been analysed, so it has another key and may have a profile."""

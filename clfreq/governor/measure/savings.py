@@ -85,7 +85,9 @@ class Savings:
                 energy = record.estimate.ratios(setting)[1]
             is_paced = found and found.work and found.work != found.felt
             stock_s = busy_s / (found.work.value if found and found.work and is_paced else felt.value)
-            stock_j = stock_s * power_w
+            stock_j = (
+                busy_s * found.used_w / energy.value if found and found.used_w and is_compared else stock_s * power_w
+            )
             error_j = stock_j * (energy.value * energy.error + COUNTER_ERROR)
             has_readings = any(one.energy and one.energy.error < COMPARED for one in comparisons.values())
             total += stock_s * (felt.value - 1), stock_j * (1 - energy.value), error_j, busy_s * has_readings
