@@ -26,6 +26,7 @@ bool launch_begin(launch *l) {
         l->watch = watch_if_due(l);
         pthread_mutex_unlock(&lock);
     }
+    if (l->watch) watcher_release_spent();
     if (!chosen->strict) return true;
     if (is_new_slot) link_ask(OP_ANALYSED);
     if (!link_has_failed) return true;

@@ -39,7 +39,7 @@ _Atomic unsigned watches_open;
 static pthread_t thread;
 static _Atomic bool is_started, is_stopping, wants_waking, must_open_gates;
 static _Atomic uint64_t sweeps_asked, sweeps_served;
-static _Atomic(watch *) arrivals; /* newest first */
+static _Atomic(watch *) arrivals, spent; /* newest first */
 
 /* The thread's own. */
 static lane *lanes;
@@ -93,11 +93,23 @@ static void open_gate(watch *w) {
     w->start_ns = changed_ns = now;
 }
 
+static void push(_Atomic(watch *) *stack, watch *w) {
+    w->next = *stack;
+    while (!atomic_compare_exchange_weak(stack, &w->next, w)) continue;
+}
+
 static void discard(watch *w) {
     open_gate(w);
-    w->calls->release(w);
-    free(w);
+    push(&spent, w);
     watches_open--;
+}
+
+void watcher_release_spent(void) {
+    for (watch *w = atomic_exchange(&spent, NULL), *older; w; w = older) {
+        older = w->next;
+        w->calls->release(w);
+        free(w);
+    }
 }
 
 static void begin(watch *w, const sweep *s) {
@@ -144,8 +156,7 @@ static bool advance(watch *w, const sweep *s, bool has_more) {
 void watcher_add(watch *w) {
     bool is_gated = w->is_gated;
     watches_open++;
-    w->next = arrivals;
-    while (!atomic_compare_exchange_weak(&arrivals, &w->next, w)) continue;
+    push(&arrivals, w);
     if (is_gated || atomic_exchange(&wants_waking, false)) link_wake();
 }
 
@@ -235,6 +246,7 @@ static void wait_after(const sweep *s) {
         grid_plan(&looks, s->now, pause_ns);
 
     int64_t until_ns = looks.due_ns;
+    if (!lanes && spent) until_ns = min_ns(until_ns, changed_ns + LINGER_NS);
     if (s->found_gated) until_ns = min_ns(until_ns, now_ns() + max_ns(pause_ns, GATED_POLL_NS));
     if (looks.is_resting) {
         wants_waking = true;
@@ -257,6 +269,8 @@ static void *run(void *unused) {
         s.now = now_ns();
         s.is_look = s.now >= looks.due_ns || asked != sweeps_served;
         sweep_lanes(&s);
+        bool is_done = is_last || asked != sweeps_served || (!lanes && s.now >= changed_ns + LINGER_NS);
+        if (is_done) watcher_release_spent();
         sweeps_served = asked;
         if (is_last) return unused;
         wait_after(&s);
@@ -299,7 +313,7 @@ void watcher_stop(void) {
 
 void watcher_after_fork(void) {
     is_started = must_open_gates = false;
-    arrivals = NULL;
+    arrivals = spent = NULL;
     lanes = NULL;
     watches_open = 0;
 }

@@ -11,13 +11,13 @@
 typedef struct watch watch;
 typedef enum { UNFINISHED, SUCCEEDED, FAILED } outcome;
 
-/* What the watcher asks of a tap. It calls these on its own thread, and none may block. */
+/* What the watcher asks of a tap. It calls these on its own thread, and none but the last may block. */
 typedef struct {
     bool (*is_ready)(watch *);       /* whether all that the launch waits for is done, but for its gate */
     outcome (*outcome)(watch *);     /* asked once it is ready and its gate is open */
     int64_t (*duration_ns)(watch *); /* of a finished launch by the driver's own clock, or zero */
     void (*open_gate)(watch *);      /* once, if `is_gated` */
-    void (*release)(watch *);        /* whatever the tap holds, finished or not; the watcher frees the memory */
+    void (*release)(watch *);        /* whatever the tap holds, finished or not, on any thread; not the memory */
 } watch_calls;
 
 struct watch {
@@ -43,6 +43,10 @@ struct watch {
 extern _Atomic unsigned watches_open;
 
 void watcher_add(watch *); /* it may be freed at any moment after this */
+
+/* Releasing takes a lock that NVIDIA's driver holds through a blocking transfer, and the watcher must not wait for it.
+ * So watches that are over are released by the next thread that makes one, or by the watcher once it has no work. */
+void watcher_release_spent(void);
 
 /* These two return after a whole sweep, so every launch that was over before the call has been reported. */
 void watcher_sweep(void);

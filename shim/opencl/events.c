@@ -9,12 +9,10 @@ static int status_of(const opencl *cl, handle event) {
     return cl->clGetEventInfo(event, CL_EVENT_STATUS, sizeof status, &status, NULL) ? -1 : status;
 }
 
-static void release_last_need(opencl_watch *w) { w->cl->clReleaseEvent(w->needs[--w->need_count]); }
-
 static bool is_ready(watch *core) {
     opencl_watch *w = (opencl_watch *)core;
-    while (w->need_count && status_of(w->cl, w->needs[w->need_count - 1]) <= CL_COMPLETE) release_last_need(w);
-    return !w->need_count;
+    while (w->needs_done < w->need_count && status_of(w->cl, w->needs[w->needs_done]) <= CL_COMPLETE) w->needs_done++;
+    return w->needs_done == w->need_count;
 }
 
 static outcome outcome_of(watch *core) {
@@ -41,7 +39,7 @@ static void open_gate(watch *core) {
 
 static void release(watch *core) {
     opencl_watch *w = (opencl_watch *)core;
-    while (w->need_count) release_last_need(w);
+    for (unsigned i = 0; i < w->need_count; i++) w->cl->clReleaseEvent(w->needs[i]);
     w->cl->clReleaseEvent(w->event);
 }
 
@@ -58,6 +56,7 @@ int enqueue_watched(const opencl_launch *l, queue_record *queue, WAIT_PARAMETERS
     opencl_watch *w = (opencl_watch *)l->core.watch;
     w->core.calls = &calls;
     w->cl = cl;
+    w->needs_done = 0;
     w->is_profiled = queue->is_profiled;
     if (waits) memcpy(w->needs, wait_list, waits * sizeof(handle));
 

@@ -65,7 +65,7 @@ typedef struct {
     const opencl *cl;
     handle event, gate;
     bool is_profiled;
-    unsigned need_count;
+    unsigned need_count, needs_done;
     handle needs[]; /* events that must be complete before the kernel can start: the wait list, and one more */
 } opencl_watch;
 

@@ -71,7 +71,7 @@ class Comparer:
 
     def compare(self, setting: Clocks) -> Comparison | None:
         by_work = self._by_work(setting)
-        tells_the_same = by_work and self.awake_share < NO_GAPS and len(self.speeds.progress) == 1
+        tells_the_same = by_work and self.awake_share < NO_GAPS and len(self.speeds.active_queues) == 1
         if self.is_coupled or tells_the_same:
             return by_work
         by_progress = self._by_progress(setting, by_work.work if by_work else None)
@@ -104,7 +104,7 @@ class Comparer:
 
     def _by_progress(self, setting: Clocks, work: Ratio | None) -> Comparison | None:
         """The job is as slow as its slowest queue, and takes energy as its average one."""
-        gauges = self.speeds.progress.values()
+        gauges = self.speeds.active_queues
         total_s = sum(gauge.work_s for gauge in gauges)
         main = [gauge for gauge in gauges if gauge.work_s >= MAIN_QUEUE * total_s]
         ratios = [ratio for gauge in main if (ratio := gauge.rates.ratio({STOCK: 1}, {setting: 1}))]

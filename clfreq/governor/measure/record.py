@@ -111,9 +111,8 @@ class Record:
 
     def launches_per_s(self, setting: Clocks) -> float | None:
         """Its progress of late, on all queues together."""
-        work = sum(gauge.rates.value({setting: 1}) for gauge in self.speeds.progress.values())
-        weights = self.speeds.weights.values()
-        return work * sum(w.count for w in weights) / sum(w.count * w.each_s for w in weights) if work else None
+        gauges = self.speeds.active_queues
+        return sum(gauge.rates.value({setting: 1}) * gauge.launches_per_work for gauge in gauges) or None
 
     def has_measured(self, setting: Clocks, for_s: float = TRIAL_S) -> bool:
         spent = self.spent.get(setting)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.clock_space import STOCK
@@ -25,6 +26,8 @@ MEMORY_NOISE = Noise(first_guess=0.015, least=0.008, holds_s=2.0, tolerance=0.1)
 MAX_SETTINGS, MAX_QUEUES, MAX_LAUNCHES = 32, 8, 4096
 READING_S = 0.1  # of timed work make a reading
 THIN_READING_S, THIN_READING_AFTER_S = 0.004, 0.12  # or this little, after this long
+QUEUE_GONE_S = 1.0  # of the others' work
+RECENT_READINGS = 5
 NEW_WORK = 0.1  # a span tells nothing of speed if more of it is work that was never seen before
 MOSTLY_NEW = 0.5
 LIKE_ITS_KIND = 0.15  # a new launch that takes this close to what its size suggests is taken to be known
@@ -44,26 +47,35 @@ class Weight:
     total_s: float = 0.0  # and what they took, as if at the first setting
 
 
+class Work(NamedTuple):
+    launches: int
+    weight_s: float
+
+
 @dataclass
 class Gauge:
     """Gathers work and its time until they make a reading."""
 
     rates: Rates
     work_s: float = 0.0  # over all readings
+    seen_at_s: float = 0.0  # of the workload's busy time
+    launches_per_work: float = 0.0  # of late
+    _launches: int = 0
     _work_s: float = 0.0
     _seconds: dict[Clocks, float] = field(default_factory=dict)
     _stamps: int = 0  # pairs of them, whose polling errors do not cancel
     _began_s: float = 0.0
     _ended_s: float = -math.inf
 
-    def add(self, work_s: float, took_s: float, parts: list[Part]) -> None:
+    def add(self, work: Work, took_s: float, parts: list[Part]) -> None:
         start_s, end_s = parts[0].start_s, parts[-1].end_s
         if not self._seconds:
             self._began_s = start_s
         self._stamps += start_s != self._ended_s or not self._seconds
         self._ended_s = end_s
-        self._work_s += work_s
-        self.work_s += work_s
+        self._launches += work.launches
+        self._work_s += work.weight_s
+        self.work_s += work.weight_s
         took_s -= min(STALL_S * (len(parts) - 1), abs(took_s) / 2)
         for setting, from_s, to_s in parts:
             share = (to_s - from_s) / (end_s - start_s) if len(parts) > 1 else 1
@@ -71,8 +83,11 @@ class Gauge:
 
     def restart(self) -> None:
         """What comes next is not to be compared with what came before."""
-        self._work_s, self._seconds, self._stamps = 0.0, {}, 0
+        self._clear()
         self.rates.forget_level(READING_S)
+
+    def _clear(self) -> None:
+        self._launches, self._work_s, self._seconds, self._stamps = 0, 0.0, {}, 0
 
     def read(self) -> float:
         """Returns the size of a step in speed, if there was one."""
@@ -83,7 +98,9 @@ class Gauge:
         shares = {setting: seconds / took_s for setting, seconds in self._seconds.items()}
         coarseness = POLLING_ERROR_S * math.sqrt(self._stamps) / took_s
         reading = Reading(shares, self._work_s / took_s, took_s, self._ended_s, coarseness)
-        self._work_s, self._seconds, self._stamps = 0.0, {}, 0
+        change = self._launches / self._work_s - self.launches_per_work
+        self.launches_per_work += change / RECENT_READINGS if self.launches_per_work else change
+        self._clear()
         return self.rates.observe(reading)
 
 
@@ -93,16 +110,21 @@ class Speeds:
         self.progress: dict[QueueId, Gauge] = {}
         self.memory = Rates(MEMORY_NOISE, MAX_SETTINGS)
         self.weights: dict[Launch, Weight] = {}
-        self.overlapped_s = self._until_s = 0.0
+        self.overlapped_s = self._until_s = self._busy_s = 0.0
         self._timeline = timeline
         self._unit_weights: dict[Kind, float] = {}  # of a launch of size one
-        self._open: dict[QueueId, tuple[float, list[Part]]] = {}  # each queue's last stretch, until the next begins
+        self._open: dict[QueueId, tuple[Work, list[Part]]] = {}  # each queue's last stretch, until the next begins
         self._reweigh_in_s = self._reweigh_every_s = FIRST_REWEIGHING_S
 
     def timed_s(self, setting: Clocks) -> float:
         """For how long the best signal has been read at a setting."""
         signals = [self.launches.rates, self.memory, *(gauge.rates for gauge in self.progress.values())]
         return max(rates.seconds.get(setting, 0) for rates in signals)
+
+    @property
+    def active_queues(self) -> list[Gauge]:
+        """Those that have done some of the recent work."""
+        return [gauge for gauge in self.progress.values() if self._busy_s - gauge.seen_at_s < QUEUE_GONE_S]
 
     @property
     def _sharpest(self) -> list[Gauge]:
@@ -123,7 +145,7 @@ class Speeds:
 
     def add(self, span: Span) -> float:
         """Returns the size of a step in the workload's speed, if there was one."""
-        self._until_s = span.end_s
+        self._until_s, self._busy_s = span.end_s, self._busy_s + span.busy_s
         splits = [self._timeline.split(stretch.start_s, stretch.end_s) for stretch in span.stretches]
         new_s = sum(self._weigh(stretch, parts) for stretch, parts in zip(span.stretches, splits, strict=True))
         if new_s > NEW_WORK * span.busy_s and self.launches.work_s:
@@ -133,9 +155,10 @@ class Speeds:
                     gauge.restart()
             return 0.0
         for stretch, parts in zip(span.stretches, splits, strict=True):
-            work_s = sum(number * self.weights[launch].each_s for launch, number in stretch.counts)
-            self._time(stretch, parts, work_s)
-            self._follow(stretch, parts, work_s)
+            weight_s = sum(number * self.weights[launch].each_s for launch, number in stretch.counts)
+            work = Work(sum(number for _, number in stretch.counts), weight_s)
+            self._time(stretch, parts, work)
+            self._follow(stretch, parts, work)
             self.overlapped_s += stretch.given_s
         steps = {id(gauge): gauge.read() for gauge in (self.launches, *self.progress.values())}
         self._reweigh_in_s -= span.busy_s
@@ -143,15 +166,15 @@ class Speeds:
             self._reweigh()
         return max((steps[id(gauge)] for gauge in self._sharpest), key=abs, default=0.0)
 
-    def _time(self, stretch: Stretch, parts: list[Part], work_s: float) -> None:
+    def _time(self, stretch: Stretch, parts: list[Part], work: Work) -> None:
         watched = stretch.watched
         if stretch.is_run:
-            self.launches.add(work_s, stretch.busy_s, parts)
+            self.launches.add(work, stretch.busy_s, parts)
         elif watched and watched.recent_s >= TIMEABLE_S:
             own = self._timeline.split(stretch.end_s - max(stretch.watched_s, 0), stretch.end_s)
-            self.launches.add(self.weights[watched].each_s, stretch.watched_s * stretch.own_share, own)
+            self.launches.add(Work(1, self.weights[watched].each_s), stretch.watched_s * stretch.own_share, own)
 
-    def _follow(self, stretch: Stretch, parts: list[Part], work_s: float) -> None:
+    def _follow(self, stretch: Stretch, parts: list[Part], work: Work) -> None:
         """A gap goes with the work before it, whose speed it may make up for."""
         if stretch.queue not in self.progress:
             if len(self.progress) >= MAX_QUEUES:
@@ -159,10 +182,11 @@ class Speeds:
                 del self.progress[least]
                 self._open.pop(least, None)
             self.progress[stretch.queue] = Gauge(Rates(PROGRESS_NOISE, MAX_SETTINGS))
+        self.progress[stretch.queue].seen_at_s = self._busy_s
         if stretch.queue in self._open:
-            earlier_work_s, earlier = self._open[stretch.queue]
-            self.progress[stretch.queue].add(earlier_work_s, stretch.start_s - earlier[0].start_s, earlier)
-        self._open[stretch.queue] = work_s, parts
+            earlier_work, earlier = self._open[stretch.queue]
+            self.progress[stretch.queue].add(earlier_work, stretch.start_s - earlier[0].start_s, earlier)
+        self._open[stretch.queue] = work, parts
 
     def _weigh(self, stretch: Stretch, parts: list[Part]) -> float:
         """Counts its launches, and gives new ones a weight. Returns the time of those whose weight is a guess."""
