@@ -21,9 +21,10 @@ from typing import Any
 FOLDER = Path(__file__).resolve().parent
 sys.path[0] = str(FOLDER.parent)
 
-from progress.analysis import SETTLE_S, Figure, Findings, analyse  # noqa: E402
+from progress.analysis import Figure, Findings, analyse  # noqa: E402
 
-SCENARIOS = ("one-queue", "two-queues", "transfers", "tiny")
+SCENARIOS = ("one-queue", "two-queues", "side-by-side", "transfers", "tiny")
+SHORTEST_S = 8  # the short kernel runs alone for four, and the meter gets time to settle
 CLFREQ = [sys.executable, "-m", "clfreq"]
 
 
@@ -85,13 +86,13 @@ def _play(app: Path, scenario: str, seconds: float, kept: Path) -> bool:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python benchmarks/progress", description=__doc__.splitlines()[-1])
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(SCENARIOS)} (default: all)")
-    parser.add_argument("--seconds", type=float, default=6.0, metavar="S", help="of each half (default: 6)")
+    parser.add_argument("--seconds", type=float, default=20.0, metavar="S", help="of each half (default: 20)")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to leave progress.tar.gz")
     args = parser.parse_args()
     if unknown := [name for name in args.scenarios if name not in SCENARIOS]:
         parser.error(f"there is no scenario {unknown[0]}: choose from {', '.join(SCENARIOS)}")
-    if not SETTLE_S < args.seconds <= 3600:
-        parser.error(f"--seconds must be above {SETTLE_S}, and at most 3600")
+    if not SHORTEST_S <= args.seconds <= 3600:
+        parser.error(f"--seconds must be from {SHORTEST_S} to 3600")
     return args
 
 

@@ -16,7 +16,7 @@ from clfreq.governor.measure.meter import Meter
 from clfreq.governor.rerun import Rerun
 
 Timing = Mapping[str, Any]  # what app.c prints
-SETTLE_S = 1.5  # of each half, before its progress is compared
+SETTLE_S = 2.5  # after the last queue of a half has begun, before its progress is compared
 LATE_S = 0.1  # into a half, the launches of the one before have all been booked
 TOTALS = ("alone", "in_runs", "overlapped")
 
@@ -112,7 +112,7 @@ def _launch_between(beliefs: list[_Belief], from_s: float, until_s: float) -> La
 
 def _half(beliefs: list[_Belief], timing: Timing, number: int) -> Half:
     half = timing["halves"][number]
-    from_s = half["start_s"] + SETTLE_S
+    from_s = max(queue["progress"][0][0] for queue in half["queues"]) + SETTLE_S
     until_s = min(queue["progress"][-1][0] for queue in half["queues"])  # while every queue is at work
     rate, known = _believed_rate(beliefs, from_s, until_s)
     launch = _launch_between(beliefs, half["start_s"] + LATE_S, half["end_s"])

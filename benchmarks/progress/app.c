@@ -11,7 +11,7 @@
 #define CHECK(call) check((call), #call)
 #define LONGER 1.1
 #define MARK_EVERY_S 0.005
-#define ALONE_S 1.0 /* at the start of each half, the short kernel has no company */
+#define ALONE_S 4.0 /* at the start of each half, the short kernel has no company */
 #define PROBE_S 0.1
 enum { MOST_PROBES = 1000, TRUTH_ROUNDS = 4, CALIBRATION_ROUNDS = 30, TRANSFER_BYTES = 1 << 20 };
 
@@ -31,6 +31,7 @@ typedef struct {
 static const Scenario SCENARIOS[] = {
     {.name = "one-queue", .tested = {"spin", 2e-3, 100, 1 << 20, 1024}},
     {.name = "two-queues", .tested = {"stream", 5e-4, 20, 1 << 20, 256}, .company = {"spin", 0.34, 2, 1 << 22, 1024}},
+    {.name = "side-by-side", .tested = {"stream", 5e-4, 20, 1 << 20, 256}, .company = {"spin", 2e-3, 20, 1 << 20, 1024}},
     {.name = "transfers", .tested = {"stream", 5e-4, 1, 1 << 20, 256}, .transfers = true},
     {.name = "tiny", .tested = {"spin", 5e-6, 4000, 1024, 1}},
 };

@@ -60,7 +60,7 @@ class Launch:
     had_company: bool = False  # whether another queue was busy during the last one
     alone: Mean = field(default_factory=Mean)  # watched, with nothing else in flight
     overlapped: Mean = field(default_factory=Mean)  # watched, in company
-    in_runs: Mean = field(default_factory=Mean)  # its share of a queue that had the GPU to itself and never ran dry
+    in_runs: Mean = field(default_factory=Mean)  # its share of a busy queue that had the GPU to itself
     _recent: Mean = field(default_factory=Mean)
 
     def watched(self, took_s: float) -> None:
@@ -79,7 +79,7 @@ class Launch:
         """The mean over the job. A run of launches is timed more finely than one, but may hold transfers too."""
         if not self.alone.count:
             return max(self.overlapped.mean_s, 0)
-        at_most_s = self.alone.mean_s + 3 * POLLING_ERROR_S / math.sqrt(self.alone.count)
+        at_most_s = self.alone.mean_s + 2 * LEAST_S + 3 * POLLING_ERROR_S / math.sqrt(self.alone.count)
         if self.in_runs.count > self.alone.count and self.in_runs.mean_s <= at_most_s:
             return self.in_runs.mean_s
         return max(self.alone.mean_s, 0)

@@ -19,7 +19,7 @@ SHORTEST_VIEW_S, LONGEST_VIEW_S = 0.06, 2.0  # the recent work that is compared 
 WIDEN, NARROW = 1.5, 0.5  # the view, after a phase that was too brief to follow, or a long one
 BRIEF_VIEWS, LONG_VIEWS = 2.5, 10
 # The shares of time that two mixes do not have in common:
-CHANGED = 0.45  # the view is of another phase
+CHANGED = 0.4  # the view is of another phase
 ALIKE = 0.3  # it is of a phase that was seen before
 DRIFTED = 0.2  # the phase is no longer what was measured
 APART = 0.9  # the little that ran before a long kernel is of another phase

@@ -3,6 +3,10 @@
 A *stretch* is the time in which one queue worked through some launches. Where stretches overlap, each moment is shared
 out among them, so that their times add up to the GPU's. A *span* is a run of whole stretches, cut where no long one is
 under way.
+
+While a kernel of one queue holds up another, NVIDIA's driver tells of both queues' events late and together, so starts
+and ends say nothing of single launches. Such queues are *entangled*: each counts as busy from one end to the next, and
+spans are long enough to hold the news of all.
 """
 
 from __future__ import annotations
@@ -28,6 +32,8 @@ SPAN_GAP_S = 0.005  # a longer gap ends a span
 LONE_SPAN_S = 0.25  # a launch that goes on alone is booked this often
 LONGEST_SPAN_S = 5.0  # beyond this, what overlaps an unfinished launch is booked without being timed
 QUIET_S = 1.0  # a queue that has been silent for this long is not waited for
+LAG_MARGIN, LONGEST_LAG_S = 1.2, 0.9
+ENTANGLED_LAGS, ENTANGLED_SPAN_LAGS = 3, 1.2  # for how many lags queues count as entangled, and a span then lasts
 ALONE = 0.9  # of a stretch's time must be its own
 
 
@@ -88,6 +94,8 @@ class Queues:
         self._order = count()
         self._under_way: list[Stretch] = []  # at the moment that the sweep has reached
         self._swept_s = -math.inf
+        self._lag_s = 0.0  # how late news comes, while queues are entangled
+        self._entangled_until_s = -math.inf
         self._span: Span | None = None
         self._closed: list[Span] = []
 
@@ -96,12 +104,12 @@ class Queues:
         return [queue.running for queue in self._queues.values() if queue.running]
 
     def idle_s(self, now_s: float) -> float:
-        return 0.0 if self.running else now_s - self.busy_until_s
+        return 0.0 if self.running else max(now_s - self.busy_until_s - self._lag_s, 0)
 
     def has_company(self, stretch: Stretch) -> bool:
         """Whether another queue has been busy during this running one, and may still be."""
         others = (queue for key, queue in self._queues.items() if key != stretch.queue)
-        return any(queue.running or queue.end_s > stretch.start_s + SEAM_S for queue in others)
+        return bool(self._lag_s) or any(queue.running or queue.end_s > stretch.start_s + SEAM_S for queue in others)
 
     def began(self, key: QueueId, launch: Launch, at_s: float) -> None:
         queue = self._queues.setdefault(key, Queue())
@@ -109,23 +117,36 @@ class Queues:
             queue.running = Stretch(key, max(at_s, queue.end_s), math.inf, ((launch, 1),))
 
     def finished(self, event: Finished, launch: Launch, bag: Counts) -> None:
-        queue = self._queues.setdefault((event.process, event.queue), Queue())
-        launch.watched(event.end_s - event.start_s)
+        key = event.process, event.queue
+        queue = self._queues.setdefault(key, Queue())
+        took_s = event.end_s - event.start_s
+        launch.watched(took_s)
+        self._note_lag(event, queue)
         running = queue.running if queue.running and queue.running.last is launch else None
         if running and queue.is_swept:
             stretch = running
             stretch.end_s = max(event.end_s, stretch.start_s)
+        elif self._lag_s:
+            start_s = queue.end_s if event.queued_s - queue.end_s < self._lag_s else min(event.queued_s, event.end_s)
+            stretch = Stretch(key, start_s, max(event.end_s, start_s), (*bag, (launch, 1)), is_run=True)
+            self._enter_later(stretch)
         else:
             if bag and launch.is_long:  # it is judged on its own
                 self._enter_later(_stretch(event, queue.end_s, bag, event.start_s, has_bag=True))
                 bag, queue.end_s = (), event.start_s
             stretch = _stretch(event, queue.end_s, (*bag, (launch, 1)), max(event.start_s, event.end_s), bool(bag))
             self._enter_later(stretch)
-        stretch.watched, stretch.watched_s = launch, event.end_s - event.start_s
+        stretch.watched, stretch.watched_s = launch, took_s
         if running:
             queue.running, queue.is_swept = None, False
         queue.end_s, queue.has_more = max(queue.end_s, event.end_s), event.more
         self.busy_until_s = max(self.busy_until_s, event.end_s)
+
+    def _note_lag(self, event: Finished, queue: Queue) -> None:
+        waited_s = event.start_s - max(event.queued_s, queue.end_s)
+        if waited_s > LATENCY_S and len(self._queues) > 1 and not event.ticket and not event.bag:
+            self._lag_s = min(max(self._lag_s, LAG_MARGIN * waited_s), LONGEST_LAG_S)
+            self._entangled_until_s = event.end_s + ENTANGLED_LAGS * self._lag_s
 
     def _enter_later(self, stretch: Stretch) -> None:
         heapq.heappush(self._waiting, (stretch.start_s, next(self._order), stretch))
@@ -142,7 +163,7 @@ class Queues:
         horizon_s = self._horizon_s(now_s)
         self._sweep(max(horizon_s, self.busy_until_s) if flush else horizon_s)
         span = self._span
-        is_over = flush or any(stretch.last.is_long for stretch in self.running)
+        is_over = flush or (not self._lag_s and any(stretch.last.is_long for stretch in self.running))
         if span and not self._under_way and (is_over or horizon_s - span.end_s > SPAN_GAP_S):
             self._close()
         elif span and self._under_way:
@@ -152,15 +173,17 @@ class Queues:
 
     def _horizon_s(self, now_s: float) -> float:
         """The time up to which all stretches are known."""
-        horizon_s, heard_s = math.inf, now_s - LATENCY_S
+        if now_s > self._entangled_until_s:
+            self._lag_s = 0.0
+        horizon_s, heard_s = math.inf, now_s - LATENCY_S - self._lag_s
         for key, queue in list(self._queues.items()):
             running = queue.running
-            if running and not queue.is_swept and now_s - running.start_s > LONE_SPAN_S:
+            if running and not queue.is_swept and now_s - running.start_s > LONE_SPAN_S + self._lag_s:
                 self._enter_later(running)
                 queue.is_swept = True
             if running:
-                known_s = heard_s if queue.is_swept else max(queue.end_s, running.start_s - UNWATCHED_S)
-            elif now_s - queue.end_s > QUIET_S:
+                known_s = heard_s if queue.is_swept else max(queue.end_s, running.start_s - UNWATCHED_S - self._lag_s)
+            elif now_s - queue.end_s > QUIET_S + self._lag_s:
                 del self._queues[key]
                 continue
             else:
@@ -183,6 +206,10 @@ class Queues:
                 self._share_until(start_s)
                 self._entered(heapq.heappop(waiting)[2])
 
+    def _is_long(self, stretch: Stretch) -> bool:
+        is_one_launch = len(stretch.counts) == 1 and not self._lag_s
+        return math.isinf(stretch.end_s) or (is_one_launch and bool(stretch.last.is_long))
+
     def _share_until(self, until_s: float) -> None:
         passed_s = until_s - self._swept_s
         if passed_s <= 0:
@@ -198,7 +225,7 @@ class Queues:
 
     def _entered(self, stretch: Stretch) -> None:
         span = self._span
-        if span and not self._under_way and (stretch.start_s - span.end_s > SPAN_GAP_S or _is_long(stretch)):
+        if span and not self._under_way and (stretch.start_s - span.end_s > SPAN_GAP_S or self._is_long(stretch)):
             self._close()
         self._span = self._span or Span(self._swept_s, self._swept_s)
         if (late_s := self._swept_s - stretch.start_s) > SEAM_S:  # what it overlapped has been booked without it
@@ -207,17 +234,20 @@ class Queues:
 
     def _ended(self, stretch: Stretch) -> None:
         span = self._span = self._span or Span(self._swept_s, self._swept_s)
-        is_alone = stretch.own_share >= ALONE
+        is_alone = stretch.own_share >= ALONE and not self._lag_s
         if watched := stretch.watched:
             watched.had_company = not is_alone
-            (watched.alone if is_alone else watched.overlapped).add(stretch.watched_s)
+            if not self._lag_s:
+                (watched.alone if is_alone else watched.overlapped).add(stretch.watched_s)
         for launch, number, seconds in stretch.seconds():
             span.seconds[launch] = span.seconds.get(launch, 0) + max(seconds - stretch.mixed_s, 1e-9)
-            if is_alone and stretch.is_run and len(stretch.counts) > 1:
+            if is_alone and stretch.load == 1 and len(stretch.counts) > 1:
                 launch.in_runs.add(seconds, number)
+            elif self._lag_s and stretch.is_run:
+                launch.overlapped.add(seconds / max(stretch.own_share, 0.01), number)
         span.stretches.append(stretch)
         crossing_s = max((span.end_s - other.start_s for other in self._under_way), default=0)
-        if span.end_s - span.start_s >= max(SPAN_S, 2 * crossing_s):
+        if span.end_s - span.start_s >= max(SPAN_S, 2 * crossing_s, ENTANGLED_SPAN_LAGS * self._lag_s):
             self._close()
 
     def _close_unfinished(self, span: Span, horizon_s: float) -> None:
@@ -237,14 +267,10 @@ class Queues:
         if span and span.seconds:
             main = max(span.seconds, key=span.seconds.__getitem__)
             is_long = main.is_long or (main.is_long is None and span.busy_s >= LONG_S)
-            if is_long and span.seconds[main] >= ALONE * sum(span.seconds.values()):
+            if is_long and not self._lag_s and span.seconds[main] >= ALONE * sum(span.seconds.values()):
                 span.lone = main
                 span.stretches = [stretch for stretch in span.stretches if stretch.last is main]
             self._closed.append(span)
-
-
-def _is_long(stretch: Stretch) -> bool:
-    return math.isinf(stretch.end_s) or (bool(stretch.last.is_long) and len(stretch.counts) == 1)
 
 
 def _work_s(counts: Counts) -> float:
