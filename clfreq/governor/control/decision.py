@@ -12,6 +12,7 @@ from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.events import Event
 from clfreq.governor.measure.meter import Booking
 from clfreq.governor.measure.workload import Workload
+from clfreq.reports import words
 
 
 class NoLease(Enum):
@@ -72,7 +73,7 @@ _WORDS = {
     Reason.OBSERVING: "observing only",
     Reason.NOT_CONTROLLED: "not controlled",
     Reason.STILL_LEARNING: "still learning",
-    Reason.TOO_BRIEF: "too brief to switch",
+    Reason.TOO_BRIEF: words.TOO_BRIEF,
 }
 
 

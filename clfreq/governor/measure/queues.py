@@ -32,8 +32,10 @@ SPAN_GAP_S = 0.005  # a longer gap ends a span
 LONE_SPAN_S = 0.25  # a launch that goes on alone is booked this often
 LONGEST_SPAN_S = 5.0  # beyond this, what overlaps an unfinished launch is booked without being timed
 QUIET_S = 1.0  # a queue that has been silent for this long is not waited for
-LAG_MARGIN, LONGEST_LAG_S = 1.2, 0.9
-ENTANGLED_LAGS, ENTANGLED_SPAN_LAGS = 3, 1.2  # for how many lags queues count as entangled, and a span then lasts
+LEAST_LAG_S, LONGEST_LAG_S, LAG_MARGIN = 0.005, 0.9, 1.2
+SLOWED_BY_COMPANY = 3  # times as long as usual, that a bag may take without being a sign of lag
+ENTANGLED_S = 0.5  # at least
+ENTANGLED_LAGS, ENTANGLED_SPAN_LAGS = 4, 1.2  # for how many lags queues count as entangled, and a span then lasts
 ALONE = 0.9  # of a stretch's time must be its own
 
 
@@ -121,13 +123,14 @@ class Queues:
         queue = self._queues.setdefault(key, Queue())
         took_s = event.end_s - event.start_s
         launch.watched(took_s)
-        self._note_lag(event, queue)
+        self._note_lag(event, queue, bag)
         running = queue.running if queue.running and queue.running.last is launch else None
         if running and queue.is_swept:
             stretch = running
             stretch.end_s = max(event.end_s, stretch.start_s)
         elif self._lag_s:
-            start_s = queue.end_s if event.queued_s - queue.end_s < self._lag_s else min(event.queued_s, event.end_s)
+            went_on = event.queued_s - queue.end_s < self._lag_s + (UNWATCHED_S if bag else 0)
+            start_s = queue.end_s if went_on else min(event.queued_s, event.end_s)
             stretch = Stretch(key, start_s, max(event.end_s, start_s), (*bag, (launch, 1)), is_run=True)
             self._enter_later(stretch)
         else:
@@ -142,11 +145,16 @@ class Queues:
         queue.end_s, queue.has_more = max(queue.end_s, event.end_s), event.more
         self.busy_until_s = max(self.busy_until_s, event.end_s)
 
-    def _note_lag(self, event: Finished, queue: Queue) -> None:
-        waited_s = event.start_s - max(event.queued_s, queue.end_s)
-        if waited_s > LATENCY_S and len(self._queues) > 1 and not event.ticket and not event.bag:
+    def _note_lag(self, event: Finished, queue: Queue, bag: Counts) -> None:
+        """A launch that seems to have waited for longer than its own queue explains, while another queue was in use."""
+        if len(self._queues) < 2 or event.ticket:
+            return
+        next_s = max(event.queued_s, queue.end_s)
+        waited_s = event.start_s - next_s
+        is_beside = any(other.end_s > next_s - UNWATCHED_S for other in self._queues.values() if other is not queue)
+        if (is_beside or waited_s > LATENCY_S) and waited_s > LEAST_LAG_S + SLOWED_BY_COMPANY * _work_s(bag):
             self._lag_s = min(max(self._lag_s, LAG_MARGIN * waited_s), LONGEST_LAG_S)
-            self._entangled_until_s = event.end_s + ENTANGLED_LAGS * self._lag_s
+            self._entangled_until_s = event.end_s + max(ENTANGLED_LAGS * self._lag_s, ENTANGLED_S)
 
     def _enter_later(self, stretch: Stretch) -> None:
         heapq.heappush(self._waiting, (stretch.start_s, next(self._order), stretch))

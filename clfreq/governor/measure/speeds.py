@@ -57,8 +57,8 @@ class Gauge:
     """Gathers work and its time until they make a reading."""
 
     rates: Rates
+    is_sampled: bool = False  # whether it may see only a little of the work
     work_s: float = 0.0  # over all readings
-    seen_at_s: float = 0.0  # of the workload's busy time
     launches_per_work: float = 0.0  # of late
     _launches: int = 0
     _work_s: float = 0.0
@@ -92,7 +92,7 @@ class Gauge:
     def read(self) -> float:
         """Returns the size of a step in speed, if there was one."""
         took_s = sum(self._seconds.values())
-        has_waited = self._ended_s - self._began_s >= THIN_READING_AFTER_S
+        has_waited = self.is_sampled and self._ended_s - self._began_s >= THIN_READING_AFTER_S
         if took_s < (THIN_READING_S if has_waited else READING_S):
             return 0.0
         shares = {setting: seconds / took_s for setting, seconds in self._seconds.items()}
@@ -104,16 +104,28 @@ class Gauge:
         return self.rates.observe(reading)
 
 
+@dataclass
+class QueueGauge(Gauge):
+    """Its unit of work stays the same when the weights of its own launches change against those of other queues."""
+
+    seen_at_s: float = 0.0  # of the workload's busy time
+    scale: float = 1.0
+    counts: dict[Launch, float] = field(default_factory=dict)  # of late
+    last: tuple[Work, list[Part]] | None = None  # its latest stretch, until the next begins
+
+    def weight_s(self, weights: dict[Launch, Weight]) -> float:
+        return sum(count * weights[launch].each_s for launch, count in self.counts.items() if launch in weights)
+
+
 class Speeds:
     def __init__(self, timeline: Timeline) -> None:
-        self.launches = Gauge(Rates(LAUNCH_NOISE, MAX_SETTINGS))
-        self.progress: dict[QueueId, Gauge] = {}
+        self.launches = Gauge(Rates(LAUNCH_NOISE, MAX_SETTINGS), is_sampled=True)
+        self.progress: dict[QueueId, QueueGauge] = {}
         self.memory = Rates(MEMORY_NOISE, MAX_SETTINGS)
         self.weights: dict[Launch, Weight] = {}
         self.overlapped_s = self._until_s = self._busy_s = 0.0
         self._timeline = timeline
         self._unit_weights: dict[Kind, float] = {}  # of a launch of size one
-        self._open: dict[QueueId, tuple[Work, list[Part]]] = {}  # each queue's last stretch, until the next begins
         self._reweigh_in_s = self._reweigh_every_s = FIRST_REWEIGHING_S
 
     def timed_s(self, setting: Clocks) -> float:
@@ -122,14 +134,14 @@ class Speeds:
         return max(rates.seconds.get(setting, 0) for rates in signals)
 
     @property
-    def active_queues(self) -> list[Gauge]:
+    def active_queues(self) -> list[QueueGauge]:
         """Those that have done some of the recent work."""
         return [gauge for gauge in self.progress.values() if self._busy_s - gauge.seen_at_s < QUEUE_GONE_S]
 
     @property
     def _sharpest(self) -> list[Gauge]:
         """Progress follows the host too, so a step in it counts only where launches cannot be timed."""
-        followed = list(self.progress.values())
+        followed: list[Gauge] = list(self.progress.values())
         is_well_timed = self.launches.work_s >= WELL_TIMED * sum(gauge.work_s for gauge in followed)
         return [self.launches] if is_well_timed else followed
 
@@ -141,7 +153,8 @@ class Speeds:
 
     def interrupt(self) -> None:
         """Something else has the GPU, so the time until each queue goes on is not this workload's."""
-        self._open.clear()
+        for gauge in self.progress.values():
+            gauge.last = None
 
     def add(self, span: Span) -> float:
         """Returns the size of a step in the workload's speed, if there was one."""
@@ -178,15 +191,15 @@ class Speeds:
         """A gap goes with the work before it, whose speed it may make up for."""
         if stretch.queue not in self.progress:
             if len(self.progress) >= MAX_QUEUES:
-                least = min(self.progress, key=lambda queue: self.progress[queue].work_s)
-                del self.progress[least]
-                self._open.pop(least, None)
-            self.progress[stretch.queue] = Gauge(Rates(PROGRESS_NOISE, MAX_SETTINGS))
-        self.progress[stretch.queue].seen_at_s = self._busy_s
-        if stretch.queue in self._open:
-            earlier_work, earlier = self._open[stretch.queue]
-            self.progress[stretch.queue].add(earlier_work, stretch.start_s - earlier[0].start_s, earlier)
-        self._open[stretch.queue] = work, parts
+                del self.progress[min(self.progress, key=lambda queue: self.progress[queue].seen_at_s)]
+            self.progress[stretch.queue] = QueueGauge(Rates(PROGRESS_NOISE, MAX_SETTINGS))
+        gauge = self.progress[stretch.queue]
+        if gauge.last:
+            earlier_work, earlier = gauge.last
+            gauge.add(earlier_work, stretch.start_s - earlier[0].start_s, earlier)
+        gauge.last, gauge.seen_at_s = (Work(work.launches, work.weight_s * gauge.scale), parts), self._busy_s
+        for launch, number in stretch.counts:
+            gauge.counts[launch] = gauge.counts.get(launch, 0) + number
 
     def _weigh(self, stretch: Stretch, parts: list[Part]) -> float:
         """Counts its launches, and gives new ones a weight. Returns the time of those whose weight is a guess."""
@@ -219,9 +232,15 @@ class Speeds:
         if len(weights) < 2 or measured_s <= 0:
             return
         scale = sum(weight.count * weight.each_s for weight in weights) / measured_s
+        before_s = [gauge.weight_s(self.weights) for gauge in self.progress.values()]
+        fades = measured_s > LONGEST_REWEIGHING_S
         for launch, weight in self.weights.items():
             if weight.count > FADED:
                 weight.each_s = scale * weight.total_s / weight.count
                 self._unit_weights[launch.kind] = weight.each_s / launch.size
-            if measured_s > LONGEST_REWEIGHING_S:
+            if fades:
                 weight.count, weight.total_s = weight.count / 2, weight.total_s / 2
+        for gauge, weight_s in zip(self.progress.values(), before_s, strict=True):
+            gauge.scale *= weight_s / gauge.weight_s(self.weights) if weight_s else 1
+            if fades:
+                gauge.counts = {launch: count / 2 for launch, count in gauge.counts.items() if launch in self.weights}
