@@ -58,6 +58,14 @@ def clocks_seen(count):
     cl.enqueue_copy(queue, found, seen)
     return found[:count].tolist()
 '''
+# Follows the prelude. The driver builds the kernels, and clang does not.
+REJECTED = "SOURCE += '#ifdef __NVPTX__\\n#error not for this compiler\\n#endif'\n"
+# Follows the prelude, under POCL_DEVICES="pthread pthread". Each queue is on a simulated GPU of its own.
+TWO_DEVICES = """
+    ctx = cl.Context(ctx.devices[0].platform.get_devices())
+    queues = [cl.CommandQueue(ctx, device) for device in ctx.devices]
+    gpu, seen, data = (cl.Buffer(ctx, flags.READ_WRITE, one.size) for one in (gpu, seen, data))
+"""
 
 
 def simulate(monkeypatch, names="a100-sxm4-80gb"):
@@ -96,6 +104,12 @@ def wrapped(folder, command, *options, status=0, **variables):
     path = folder / "report.json"
     done = run([*CLFREQ, "run", "--report", path, *options, "--", *command], status, **variables)
     return done, json.loads(path.read_text())
+
+
+def the_line(stderr):
+    (line,) = stderr.splitlines()
+    assert line.startswith("clfreq: ")
+    return line
 
 
 def by_name(report):

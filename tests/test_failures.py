@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from support import CLFREQ, eventually, helpers, program, run, start
+from support import CLFREQ, REJECTED, eventually, helpers, program, run, start, the_line
 
 INSTALL = "import clfreq; clfreq.install()"
 BODY = "launch('spin', 0); launch('spin', 1); print(clocks_seen(2))"
@@ -15,12 +15,6 @@ AT_STOCK = "[1410, 1410]\n"
 def every_launch(monkeypatch):
     monkeypatch.setenv("CLFREQ_SWITCH", "launch")
     monkeypatch.setenv("CLFREQ_POLICY", "energy")
-
-
-def the_line(stderr):
-    (line,) = stderr.splitlines()
-    assert line.startswith("clfreq: ")
-    return line
 
 
 FAULTS = {
@@ -56,12 +50,26 @@ def test_a_strict_job_that_can_control_the_clocks_runs(tmp_path, gpu):
     assert run(program(tmp_path, BODY, INSTALL), CLFREQ_STRICT="1", CLFREQ_CLOCKS="900").stdout == "[900, 900]\n"
 
 
-@pytest.mark.parametrize("switch", ["auto", "launch"])
-def test_a_kernel_that_clang_rejects_runs_at_stock(tmp_path, gpu, switch):
-    body = "SOURCE += '#ifdef __NVPTX__\\n#error not for this compiler\\n#endif'\n" + BODY
-    done = run(program(tmp_path, body, INSTALL), CLFREQ_SWITCH=switch, CLFREQ_REPORT=str(tmp_path / "r.json"))
-    assert done.stdout == AT_STOCK
-    assert "not for this compiler" in the_line(done.stderr)
+@pytest.mark.parametrize(
+    ("variables", "seen", "outcome"),
+    [
+        ({}, AT_STOCK, "it runs at stock clocks"),
+        ({"CLFREQ_CLOCKS": "900"}, "[900, 900]\n", "it runs at CLFREQ_CLOCKS all the same"),
+        ({"CLFREQ_MODE": "observe"}, AT_STOCK, "it is only measured"),
+    ],
+    ids=["launch", "fixed", "observe"],
+)
+def test_the_line_says_what_becomes_of_a_kernel_that_clang_rejects(tmp_path, gpu, variables, seen, outcome):
+    done = run(program(tmp_path, REJECTED + BODY, INSTALL), CLFREQ_REPORT=str(tmp_path / "r.json"), **variables)
+    assert done.stdout == seen
+    assert "not for this compiler" in the_line(done.stderr) and done.stderr.endswith(f"; {outcome}\n")
+
+
+def test_under_auto_a_kernel_that_clang_rejects_is_governed_by_measurement(tmp_path, gpu):
+    body = "launch('stream').wait(); clfreq.report()\nwhile clock[0] == 1410: launch('stream').wait()"
+    done = run(program(tmp_path, REJECTED + body, INSTALL), CLFREQ_SWITCH="auto")
+    assert any(0 < call.second < 1410 for call in gpu.calls())
+    assert "not for this compiler" in the_line(done.stderr) and done.stderr.endswith("it is governed by measurement\n")
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_line(tmp_path, gpu):

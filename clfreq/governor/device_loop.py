@@ -47,7 +47,7 @@ class Port(Protocol):
     def count(self) -> None:
         """Answered by a ``Counted`` event."""
 
-    def ask(self, wish: Wish, now_s: float) -> None:
+    def ask(self, wish: Wish) -> None:
         """Answered by a ``Granted`` or ``Refused`` event."""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from clfreq.core.clocks import Clocks
@@ -44,6 +44,19 @@ class Context:
     complain: Callable[[GovernedGpu, str], None]
 
 
+@dataclass
+class _User:
+    """A process that has launched on the GPU."""
+
+    settings: Settings
+    ended_s: float = -math.inf  # its latest launch
+    running: set[int] = field(default_factory=set)  # the queues whose launch has begun and not ended
+
+    @property
+    def busy_until_s(self) -> float:
+        return math.inf if self.running else self.ended_s
+
+
 def _setup(gpu: Gpu, has_counter: bool, lookahead: Lookahead) -> Setup:
     """Until a kernel shows better, stock is the highest clock that the GPU may boost to, which errs towards speed."""
     capabilities, idle_mhz = gpu.capabilities, gpu.sample().core_mhz or 0
@@ -80,12 +93,13 @@ class GovernedGpu:
         self.failure: str | None = None
         self.standing_down: str | None = None
         self.refusal: str | None = None  # of some process's settings
-        self.is_opening = False
+        self.is_lost = False  # it can no longer be read
         self._context = context
-        self._users: dict[int, tuple[Settings, float]] = {}  # by process, with when it was last busy here
+        self._users: dict[int, _User] = {}  # by process
         self._configured = UNGOVERNED
         self._is_coupled = machine.is_one_of_several_ranks
-        self._is_opened = self._is_proven = self._is_lost = False
+        self._is_opened = self._is_proven = False
+        self._openings = 0  # that the keeper has yet to answer
         self._keeper: Keeper | None = None  # only errands touch it
         self._keeper_errands, self._counter_errands = machine.errands(), machine.errands()
         setup = _setup(gpu, self.recorder.has_counter, context.lookahead)
@@ -97,16 +111,29 @@ class GovernedGpu:
         return self.loop.lease.state is not State.CLOSED and not self.failure and not self.standing_down
 
     @property
+    def is_opening(self) -> bool:
+        return self._openings > 0
+
+    @property
     def is_at_rest(self) -> bool:
         """Whether the keeper has done all that it has been, or is about to be, asked to."""
         return not self.is_opening and self.loop.is_in_line
 
     # Who uses it.
 
-    def use(self, process: int, settings: Settings, until_s: float) -> None:
-        """A GPU has one clock, so of the processes that are busy on it, the most cautious one's settings hold."""
-        is_news = process not in self._users or self._users[process][0] != settings
-        self._users[process] = settings, until_s
+    def use(self, process: int, settings: Settings, queue: int, ended_s: float | None) -> None:
+        """A launch has begun or ended.
+
+        A GPU has one clock, so of the processes that are busy on it, the most cautious one's settings hold.
+        """
+        is_news = process not in self._users or self._users[process].settings != settings
+        user = self._users.setdefault(process, _User(settings))
+        user.settings = settings
+        if ended_s is None:
+            user.running.add(queue)
+        else:
+            user.running.discard(queue)
+            user.ended_s = max(user.ended_s, ended_s)
         if is_news or len(self._users) > 1:
             self._configure()
 
@@ -122,9 +149,9 @@ class GovernedGpu:
 
     def _configure(self) -> None:
         configured = UNGOVERNED
-        if self._users:
-            latest_s = min(max(until_s for _, until_s in self._users.values()), self._context.machine.now_s())
-            busy = {settings: None for settings, until_s in self._users.values() if until_s >= latest_s - PAUSE_S}
+        if users := self._users.values():
+            latest_s = min(max(user.busy_until_s for user in users), self._now_s())
+            busy = {user.settings: None for user in users if user.busy_until_s >= latest_s - PAUSE_S}
             self.settings = min(busy, key=_caution)._replace(strict=False)
             configured = events.Configured(self.settings, self._is_coupled)
         if configured != self._configured:
@@ -138,11 +165,12 @@ class GovernedGpu:
         must_prove = settings.strict and not self._is_proven and self.loop.lease.asked is NO_LEASE
         if self.failure or settings.mode != "control" or (self._is_opened and not must_prove):
             return
-        self._is_opened = self.is_opening = True
+        self._is_opened = True
+        self._openings += 1
         self._is_proven |= must_prove
         space = self.loop.meter.space
         proof = space.stock if must_prove else None
-        self._request(partial(self._open, proof), self._context.machine.now_s(), is_opening=True)
+        self._request(partial(self._open, proof), is_opening=True)
 
     def _open(self, proof: Clocks | None, keeper: Keeper) -> Grant:
         grant = keeper.open(self.gpu)
@@ -161,15 +189,18 @@ class GovernedGpu:
             return None
         return f"CLFREQ_CLOCKS is not near any clocks of {self.gpu.name}, which has {table.pairs[0]} to {table.top} MHz"
 
-    def ask(self, wish: Wish, now_s: float) -> None:
+    def ask(self, wish: Wish) -> None:
+        if self.failure:  # the loop has yet to hear of it, and would never end a lease that was taken now
+            return
         if wish is NO_LEASE:
-            self._request(lambda keeper: keeper.release(self.gpu), now_s)
+            self._request(lambda keeper: keeper.release(self.gpu))
         else:
             clocks = None if wish == STOCK else wish
-            self._request(lambda keeper: keeper.lease(self.gpu, clocks, lasts_s=LASTS_S), now_s)
+            self._request(lambda keeper: keeper.lease(self.gpu, clocks, lasts_s=LASTS_S))
 
-    def _request(self, request: Callable[[Keeper], Grant], asked_s: float, is_opening: bool = False) -> None:
-        pids = self._context.pids()
+    def _request(self, request: Callable[[Keeper], Grant], is_opening: bool = False) -> None:
+        # Not the time at which the turn began: what the controller has taken since is no part of a switch.
+        asked_s, pids = self._now_s(), self._context.pids()
 
         def work() -> Grant:
             try:
@@ -181,7 +212,7 @@ class GovernedGpu:
                 raise
 
         def then(answer: Grant | Exception) -> None:
-            self.is_opening &= not is_opening
+            self._openings -= is_opening
             self.fail(str(answer)) if isinstance(answer, Exception) else self._granted(answer, asked_s)
 
         self._keeper_errands.run(work, then)
@@ -222,11 +253,11 @@ class GovernedGpu:
         return self._context.machine.now_s()
 
     def _lose(self, error: Exception) -> None:
-        self._is_lost = True
+        self.is_lost = True
         self.fail(str(error))
 
     def sample(self, now_s: float, workload: Workload | None) -> Clocks | None:
-        if self._is_lost:
+        if self.is_lost:
             return None
         try:
             core_mhz, mem_mhz, _ = self.recorder.sample(now_s, workload)
@@ -248,5 +279,5 @@ class GovernedGpu:
             at_s, energy_j, utilisation = read
             return self.loop.post(events.Counted(at_s, self.recorder.counted(energy_j), utilisation))
 
-        if not self._is_lost:
+        if not self.is_lost:
             self._counter_errands.run(work, then)

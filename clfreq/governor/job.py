@@ -47,12 +47,21 @@ def _parse(values: tuple[str, ...]) -> Settings:
     return variables.parse(*map(shim.text, values))
 
 
+def _without_analysis(settings: Settings) -> str:
+    """What becomes of a kernel that has none."""
+    if settings.mode != "control":
+        return "it is only measured"
+    if settings.clocks:
+        return "it runs at CLFREQ_CLOCKS all the same"
+    return "it runs at stock clocks" if settings.switch == "launch" else "it is governed by measurement"
+
+
 class Job:
     def __init__(self, machine: Machine, programs: Programs, env: Mapping[str, str]) -> None:
         self.programs = programs
         self.processes: list[Process] = []
         self.gpus: dict[str, GovernedGpu] = {}  # by UUID
-        self.settings = Settings()  # the latest of any process, for the report's title
+        self.settings = Settings()  # for the report's title
         self.first_pid = 0
         self.notices = Notices(self.processes)
         self.deferred: list[Deferred] = []
@@ -60,7 +69,8 @@ class Job:
         self._numbers = count()
         self._ended: list[Process] = []  # whose programs are still being analysed
         self._totals: kernels.Totals = {}  # of the other processes that have ended
-        self._rejections = 0
+        self._titled_by: int | None = None  # the process whose settings those are
+        self._rejected: set[str] = set()  # the programs that the user has been told of
         self._tracer = Tracer(None, self.notices.note)
         self._saving = machine.errands()
 
@@ -181,8 +191,7 @@ class Job:
 
     def _configure(self, process: Process, message: shim.Configure) -> None:
         process.settings = self._settings(process, message.settings)
-        if process.settings.mode != "off" or not self.gpus:
-            self.settings = process.settings
+        self._take_title(process)
         if process.settings.mode != "control":
             self.stop_governing(process)
         process.is_governed = process.settings.mode != "off"
@@ -191,6 +200,14 @@ class Job:
                 self._machine.gpus()
             except ControlError as error:
                 self.notices.complain(str(error), [process])
+
+    def _take_title(self, process: Process) -> None:
+        """The latest settings name the job, but one process that stands aside does not speak for another."""
+        mode, before = (variables.MODES.index(one.mode) for one in (process.settings, self.settings))
+        if process.settings.mode == "off" and self.gpus:
+            return
+        if mode <= before or self._titled_by in (None, process.number):
+            self.settings, self._titled_by = process.settings, process.number
 
     def _gpu(self, process: Process, message: shim.Device) -> GovernedGpu | None:
         device = Device(shim.text(message.name), message.uuid, message.pci, message.index)
@@ -212,7 +229,8 @@ class Job:
         lookahead = Lookahead(variables.parse_word("CLFREQ_LOOKAHEAD", self._env.get("CLFREQ_LOOKAHEAD", ""), words))
 
         def complain(gpu: GovernedGpu, cause: str) -> None:
-            self.notices.complain(cause, [process for process in self.processes if gpu in process.used_gpus])
+            users = [process for process in self.processes if gpu in process.used_gpus]
+            self.notices.complain(cause, [one for one in users if one.settings.mode == "control" or gpu.is_lost])
 
         def pids() -> list[int]:
             return [process.pid for process in self.processes if process.pid]
@@ -242,11 +260,12 @@ class Job:
         program = slot.program
         if not program.error:
             return
-        self._rejections += not program.is_told
-        if process.settings.strict or (not program.is_told and self._rejections <= REJECTIONS_TOLD):
-            outcome = "it runs at stock clocks" if slot.settings.switch == "launch" else "it is governed by measurement"
-            self.notices.complain(f"cannot analyse the kernel {slot.name} ({program.error})", [process], outcome)
-        program.is_told = True
+        if not process.settings.strict:
+            if program.digest in self._rejected or len(self._rejected) >= REJECTIONS_TOLD:
+                return
+            self._rejected.add(program.digest)
+        cause = f"cannot analyse the kernel {slot.name} ({program.error})"
+        self.notices.complain(cause, [process], _without_analysis(slot.settings))
 
     def collect_analyses(self) -> None:
         if not (finished := set(self.programs.collect())):
@@ -263,13 +282,13 @@ class Job:
 
     # Launches.
 
-    def _use(self, process: Process, slot: Slot, until_s: float) -> GovernedGpu | None:
+    def _use(self, process: Process, slot: Slot, queue: int, ended_s: float | None = None) -> GovernedGpu | None:
         """The GPU whose loop is to hear of this launch."""
         if not slot.gpu or not process.is_governed:
             return None
         slot.declare()
         is_observing = process.settings.mode != "control"  # which also holds for launches that were queued before
-        slot.gpu.use(process.number, process.settings if is_observing else slot.settings, until_s)
+        slot.gpu.use(process.number, process.settings if is_observing else slot.settings, queue, ended_s)
         return slot.gpu
 
     def _start(self, process: Process, message: shim.Start) -> None:
@@ -277,11 +296,11 @@ class Job:
         if message.ticket:
             gate = partial(self._gate, process, slot, message)
             self.deferred.append(Deferred(process, lambda: not slot.program.is_pending, gate))
-        elif gpu := self._use(process, slot, math.inf):
+        elif gpu := self._use(process, slot, message.queue):
             gpu.loop.post(events.Began(process.number, message.slot, message.queue, message.at_ns / 1e9))
 
     def _gate(self, process: Process, slot: Slot, message: shim.Start) -> None:
-        if not (gpu := self._use(process, slot, math.inf)):
+        if not (gpu := self._use(process, slot, message.queue)):
             return process.link.send(Answer.GO, message.ticket)
         loop = gpu.loop
         loop.post(events.Gated(process.number, message.slot, message.ticket))
@@ -301,7 +320,7 @@ class Job:
         queued_s, start_s, end_s = message.queued_ns / 1e9, message.start_ns / 1e9, message.end_ns / 1e9
         if message.ok:
             slot.watched.add(end_s - start_s)
-        if not (gpu := self._use(process, slot, end_s)):
+        if not (gpu := self._use(process, slot, message.queue, end_s)):
             return
         for number, _ in message.bag:
             process.slots[number].declare()

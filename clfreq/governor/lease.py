@@ -21,12 +21,13 @@ class State(Enum):
 
 
 class Lease:
-    def __init__(self, ask: Callable[[Wish, float], None]) -> None:
+    def __init__(self, ask: Callable[[Wish], None]) -> None:
         """``ask`` returns at once. Its answer comes as an event."""
         self.state = State.CLOSED
         self.asked: Wish = NO_LEASE
         self._ask = ask
         self._asked_s = -math.inf
+        self._is_renewal = False
 
     def hear(self, event: Event) -> None:
         if isinstance(event, Refused):
@@ -37,9 +38,14 @@ class Lease:
     def follow(self, wish: Wish, now_s: float) -> None:
         is_stale = wish is not NO_LEASE and now_s - self._asked_s >= RENEW_S
         if self.state is State.ANSWERED and (wish != self.asked or is_stale):
+            self._is_renewal = wish == self.asked
             self.state, self.asked, self._asked_s = State.ASKING, wish, now_s
-            self._ask(wish, now_s)
+            self._ask(wish)
 
     def meets(self, wish: Wish) -> bool:
-        """Whether the keeper has done all that it is going to about this wish."""
-        return self.state is State.REFUSED or (self.state is not State.ASKING and wish == self.asked)
+        """Whether the keeper has done all that it is going to about this wish.
+
+        A renewal is not waited for: with a slow keeper, one is always under way.
+        """
+        is_answered = self.state is not State.ASKING or self._is_renewal
+        return self.state is State.REFUSED or (is_answered and wish == self.asked)

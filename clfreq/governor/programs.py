@@ -29,7 +29,6 @@ class Program:
     is_pending: bool = False
     analysis: Analysis | None = None
     error: str | None = None  # why its source was not analysed; a program with no source has none
-    is_told: bool = False  # whether the user has heard of that
     saved_as: list[str] = field(default_factory=list)  # hashes of binaries still to be remembered
 
     @property

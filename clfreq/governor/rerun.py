@@ -35,5 +35,5 @@ class Rerun:
     def count(self) -> None:
         return None
 
-    def ask(self, wish: Wish, now_s: float) -> None:
+    def ask(self, wish: Wish) -> None:
         return None
