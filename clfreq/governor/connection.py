@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import socket
+import threading
 
 from clfreq.wire import shim
 
@@ -18,11 +19,12 @@ class Connection:
         self.counts = memoryview(mmap.mmap(counts_fd, 0, prot=mmap.PROT_READ)).cast("Q")  # by slot
         self._reader = shim.Reader()
         self._unsent = b""
+        self._sending = threading.Lock()  # heartbeats come from another thread while a report is made
 
     def send(self, answer: shim.Answer, rest: object = "") -> None:
-        if len(self._unsent) < MAX_UNSENT_BYTES:
-            self._unsent += answer.line(rest)
-        with contextlib.suppress(OSError):
+        with self._sending, contextlib.suppress(OSError):
+            if len(self._unsent) < MAX_UNSENT_BYTES:
+                self._unsent += answer.line(rest)
             self._unsent = self._unsent[self.socket.send(self._unsent) :]
 
     def receive(self) -> list[tuple[shim.Message, bytes]]:
