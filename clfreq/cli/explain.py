@@ -21,6 +21,7 @@ from clfreq.model.curve import INTERVAL_90
 from clfreq.reports import words
 
 FORMAT = 1
+_AT_FIRST = trace.Decided(NO_LEASE, Reason.IDLE, "")
 _SOURCES = {
     None: "predicted",
     Signal.LAUNCHES: "timed by its launches",
@@ -36,15 +37,39 @@ class Step(NamedTuple):
     decided: trace.Decided
 
 
+class Reading:
+    """One pass through a trace, which keeps none of its turns. Raises InputError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.release = __version__  # that wrote it
+        self.gpus: list[trace.Loop] = []
+        self.cut: trace.Cut | None = None  # the latest
+
+    def turns(self) -> Iterator[tuple[float, trace.Turn]]:
+        """Each with the seconds since the first."""
+        began_s = None
+        for line in trace.read(self.path):
+            match line:
+                case trace.Turn():
+                    began_s = line.at_s if began_s is None else began_s
+                    yield line.at_s - began_s, line
+                case trace.Loop():
+                    self.gpus.append(line)
+                case trace.Head():
+                    self.release = line.clfreq
+                case trace.Cut():
+                    self.cut = line
+
+    @property
+    def heading(self) -> dict[str, Any]:
+        return {"format": FORMAT, "gpus": [gpu.name for gpu in self.gpus]}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", type=Path, metavar="TRACE", help="a file that CLFREQ_TRACE named")
     parser.add_argument("--check", action="store_true", help="decide again, and exit 1 if a decision differs")
     parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def _steps(lines: list[trace.Line]) -> Iterator[Step]:
-    turns = [line for line in lines if isinstance(line, trace.Turn)]
-    return (Step(turn.gpu, turn.at_s - turns[0].at_s, turn.decided) for turn in turns if turn.decided)
 
 
 def _change(name: str, ratio: Ratio | None) -> list[str]:
@@ -53,7 +78,7 @@ def _change(name: str, ratio: Ratio | None) -> list[str]:
 
 def _outline(decided: trace.Decided) -> str:
     advice = f", would choose {trace.wish_in_words(decided.advice)}" if decided.advice else ""
-    return f"{trace.wish_in_words(decided.wish)}: {decided.reason.words(decided.policy)}{advice}"
+    return f"{trace.wish_in_words(decided.wish)}: {printable(decided.reason.words(decided.policy))}{advice}"
 
 
 def _sentence(step: Step, gpus: int) -> str:
@@ -92,55 +117,58 @@ def _entry(step: Step) -> dict[str, Any]:
     }
 
 
-def _check(lines: list[trace.Line], path: Path) -> tuple[int, str | None]:
+def _explain(reading: Reading, as_json: bool) -> int:
+    steps = [Step(turn.gpu, at_s, turn.decided) for at_s, turn in reading.turns() if turn.decided]
+    if reading.cut and reading.cut.is_last:
+        say("the trace reached its size limit, so it lacks the later decisions")
+    if as_json:
+        print(json.dumps(reading.heading | {"decisions": [_entry(step) for step in steps]}))
+        return 0
+    for number, gpu in enumerate(reading.gpus):
+        print(f"GPU {number}: {words.shorten(gpu.name)}")
+    for step in steps:
+        print(_sentence(step, len(reading.gpus)))
+    return 0
+
+
+def _first_difference(reading: Reading) -> tuple[int, str | None]:
     """The number of turns that were played, and the first decision that differs."""
-    reruns: list[Rerun] = []
+    reruns: dict[int, Rerun] = {}
     recorded: dict[int, trace.Decided] = {}
-    played, began_s = 0, None
-    for line in lines:
-        if isinstance(line, trace.Cut):
+    played = 0
+    for at_s, turn in reading.turns():
+        if reading.cut:
             break
+        then = recorded[turn.gpu] = turn.decided or recorded.get(turn.gpu, _AT_FIRST)
         try:
-            if isinstance(line, trace.Loop):
-                reruns.append(Rerun(line))
-            elif isinstance(line, trace.Turn):
-                reruns[line.gpu].play(line)
+            rerun = reruns[turn.gpu] = reruns.get(turn.gpu) or Rerun(reading.gpus[turn.gpu])
+            rerun.play(turn)
         except InputError:
             raise
         except Exception as error:  # events that no job could have sent
-            raise InputError(f"{path} is damaged after {words.count(played, 'turn')}: {error!r}") from None
-        if isinstance(line, trace.Turn):
-            played, began_s = played + 1, line.at_s if began_s is None else began_s
-            then = recorded[line.gpu] = line.decided or recorded.get(line.gpu, trace.Decided(NO_LEASE, Reason.IDLE, ""))
-            if not then.is_like(reruns[line.gpu].loop.decision):
-                now = trace.describe(reruns[line.gpu].loop)
-                when = f"at {line.at_s - began_s:.3f} s on GPU {line.gpu}"
-                return played, f'{when} the trace has "{_outline(then)}", and this clfreq decides "{_outline(now)}"'
+            raise InputError(f"{reading.path} is damaged after {words.count(played, 'turn')}: {error!r}") from None
+        played += 1
+        if not then.is_like(rerun.loop.decision):
+            now, when = trace.describe(rerun.loop), f"at {at_s:.3f} s on GPU {turn.gpu}"
+            return played, f'{when} the trace has "{_outline(then)}", and this clfreq decides "{_outline(now)}"'
     return played, None
 
 
-def run(args: argparse.Namespace) -> int:
-    lines = list(trace.read(args.trace))
-    names = [line.name for line in lines if isinstance(line, trace.Loop)]
-    result: dict[str, Any] = {"format": FORMAT, "gpus": names}
-    if cuts := [line for line in lines if isinstance(line, trace.Cut)]:
-        say(f"the trace reached its size limit, so it lacks the later {'decisions' if cuts[-1].is_last else 'inputs'}")
-    if not args.check:
-        if args.json:
-            print(json.dumps(result | {"decisions": [_entry(step) for step in _steps(lines)]}))
-            return 0
-        for number, name in enumerate(names):
-            print(f"GPU {number}: {printable(name)}")
-        for step in _steps(lines):
-            print(_sentence(step, len(names)))
-        return 0
-    turns, difference = _check(lines, args.trace)
-    if args.json:
-        print(json.dumps(result | {"turns": turns, "difference": difference}))
-    elif not difference:
-        print(f"The same decisions in all {words.count(turns, 'turn')}.")
+def _check(reading: Reading, as_json: bool) -> int:
+    turns, difference = _first_difference(reading)
+    if reading.cut:
+        say("the trace reached its size limit, so the later decisions cannot be checked")
+    if as_json:
+        print(json.dumps(reading.heading | {"turns": turns, "difference": difference}))
+    elif difference:
+        print(f"A decision differs: {difference}.")
     else:
-        print(f"A decision differs: {printable(difference)}.")
-    if difference and isinstance(lines[0], trace.Head) and lines[0].clfreq != __version__:
-        say(f"the trace was written by clfreq {lines[0].clfreq}, and this is {__version__}")
+        print(f"The same decisions in all {words.count(turns, 'turn')}.")
+    if difference and reading.release != __version__:
+        say(f"the trace was written by clfreq {words.shorten(reading.release, 40)}, and this is {__version__}")
     return int(bool(difference))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Nothing is printed until the trace has been read, so that an error stands alone."""
+    return (_check if args.check else _explain)(Reading(args.trace), args.json)

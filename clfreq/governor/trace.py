@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -101,6 +103,13 @@ def describe(loop: DeviceLoop) -> Decided:
     return Decided(decision.wish, decision.reason, settings.policy.name, labels, decision.advice, grounds)
 
 
+def _create(path: Path) -> BinaryIO:
+    """Without O_NONBLOCK, a pipe that nobody reads would stop the governor here."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    os.set_blocking(fd, True)
+    return os.fdopen(fd, "wb")
+
+
 class Tracer:
     """Also puts each new decision into the log. Without a path, that is all that it does."""
 
@@ -117,7 +126,7 @@ class Tracer:
             return None
         if self._path and not self._loops:
             with self._failing():
-                self._file = self._path.open("wb")
+                self._file = _create(self._path)
             self._write(Head(FORMAT, __version__))
         self._write(Loop(name, setup, model))
         number, last = self._loops, Decision(NO_LEASE, Reason.IDLE)
@@ -128,8 +137,9 @@ class Tracer:
             decision, decided = loop.decision, None
             if _essence(decision) != _essence(last):
                 last, decided = decision, describe(loop)
-                words = decided.reason.words(decided.policy)
-                log.info("GPU %d: %s for %s: %s", number, wish_in_words(decided.wish), decided.workloads, words)
+                served = f" for {', '.join(decided.workloads)}" if decided.workloads else ""
+                reason = decided.reason.words(decided.policy)
+                log.info("GPU %d: %s%s: %s", number, wish_in_words(decided.wish), served, reason)
             if self._has_inputs or decided:
                 self._write(Turn(number, now_s, tuple(news) if self._has_inputs else (), decided))
             if now_s - self._flushed_s > FLUSH_EVERY_S:
@@ -175,21 +185,35 @@ def wish_in_words(wish: Wish) -> str:
     return "no lease" if wish is NO_LEASE else "stock" if wish == STOCK else f"{wish} MHz"
 
 
-def read(path: Path) -> Iterator[Line]:
-    """Raises InputError. A last line that a kill has cut short is passed over."""
-    *lines, unfinished = decode(read_bytes(path, 2 * MAX_BYTES)).split("\n")
-    decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
-    numbered = [(number, line) for number, line in enumerate([*lines, unfinished], 1) if line.strip()]
+def _check_head(text: str, path: Path) -> None:
     try:
-        head = msgspec.json.decode(numbered[0][1] if numbered else "", type=dict)
+        head = msgspec.json.decode(text.lstrip().partition("\n")[0], type=dict)
     except (ValueError, RecursionError):
         head = {}
     if head.get("line") != "head":
         raise InputError(f"{path} is not a trace, which CLFREQ_TRACE=FILE writes")
     check_format(head.get("format"), FORMAT, path)
-    for number, line in numbered:
+
+
+def read(path: Path) -> Iterator[Line]:
+    """Raises InputError, on reaching the fault. A last line that a kill has cut short is passed over."""
+    text = decode(read_bytes(path, 2 * MAX_BYTES))
+    _check_head(text[:MB], path)
+    decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
+    heads = loops = 0
+    for number, found in enumerate(re.finditer(r".*\n?", text), 1):
+        if not found[0].strip():
+            continue
         try:
-            yield decoder.decode(line)
+            line = decoder.decode(found[0])
         except (ValueError, RecursionError) as error:
-            if number <= len(lines):
-                raise InputError(f"{path} is damaged in line {number}: {error}") from None
+            if not found[0].endswith("\n"):
+                return
+            raise InputError(f"{path} is damaged in line {number}: {error}") from None
+        heads += isinstance(line, Head)
+        loops += isinstance(line, Loop)
+        if heads > 1:
+            raise InputError(f"{path} holds a second trace from line {number}: give each job a file of its own")
+        if isinstance(line, Turn) and line.gpu >= loops:
+            raise InputError(f"{path} is damaged in line {number}: no line before it introduces GPU {line.gpu}")
+        yield line
