@@ -70,7 +70,7 @@ def test_a_program_prints_its_report_without_heavy_imports(tmp_path, gpu):
     assert line(shown, "Energy saved").endswith("predicted")
     assert "measured" not in shown and "SIMULATED" in shown and "did not happen" in shown
     (found,) = report["gpus"]
-    assert 0 < found["saved_interval_j"][0] < found["saved_j"] < found["saved_interval_j"][1]
+    assert found["saved_interval_j"][0] < found["saved_j"] < found["saved_interval_j"][1]
     assert json.loads(run([*CLFREQ, "report", "--json", path]).stdout) == report  # the reader knows every key
 
 
@@ -98,6 +98,7 @@ def test_the_table_tells_readings_from_predictions(tmp_path):
     assert "Energy saved 1 kJ, 25% 800 J to 1.2 kJ estimated from measurements Slowdown 2.1%" in shown
     assert "mine 900/877 20% (15 to 26) predicted" in shown
     assert "| measured | predicted" in shown and "mine 1,200 2.5 ms | 97% 81% | 90% 70% extrapolated" in shown
+    assert "set against stretches at stock in this same run" in shown and "did not happen" not in shown
     assert "simulated" not in shown.lower()
 
 

@@ -105,6 +105,12 @@ def used(gpus: Sequence[Entry]) -> Figure:
     return Figure("Energy used", joules(sum(gpu["energy_j"] for gpu in read)), " ".join(detail), basis)
 
 
+def _is_compared(report: Entry) -> bool:
+    """Whether the saving rests on measurements, on every GPU whose clocks were changed."""
+    bases = {gpu.get("savings_basis") for gpu in report["gpus"] if gpu.get("switches", 1)}
+    return bases <= {"measured"}
+
+
 def headline(report: Entry) -> list[Figure]:
     """Energy used, energy saved and slowdown."""
     energy, gpus = used(report["gpus"]), [gpu for gpu in report["gpus"] if "saved_j" in gpu]
@@ -112,7 +118,7 @@ def headline(report: Entry) -> list[Figure]:
         value, why = ("unknown", "not in this report") if report["switches"] else ("none", "no clock was changed")
         return [energy, Figure("Energy saved", value, why, ""), Figure("Slowdown", value, "", "")]
     basis = f"estimated from {'simulated readings' if is_simulated(report) else 'measurements'}"
-    if any(gpu.get("savings_basis") != "measured" for gpu in gpus if gpu.get("switches", 1)):
+    if not _is_compared(report):
         basis = "predicted"
     cap = report.get("max_slowdown")
     limit = ["of the slowest GPU"] * (len(gpus) > 1) + ([] if cap is None else [f"limit {100 * cap:g}%"])
@@ -131,10 +137,10 @@ def caveats(report: Entry) -> list[str]:
     if is_simulated(report):
         lines.append(SIMULATED)
     if report["switches"]:
-        lines.append(
-            "Saving and slowdown are estimates against a run at stock that did not happen; ranges are 90% intervals. "
-            "To measure them, use clfreq compare."
-        )
+        how = "set against stretches at stock in this same run"
+        if not _is_compared(report):
+            how = "estimates against a run at stock that did not happen"
+        lines.append(f"Saving and slowdown are {how}; ranges are 90% intervals. To measure them, use clfreq compare.")
         if any(kernel.get("reason", "").startswith(TOO_BRIEF) for kernel in report["kernels"]):
             lines.append(f"What was {TOO_BRIEF} ran at stock: its clocks and saving are what the policy would choose.")
     elif any(kernel.get("choice") for kernel in report["kernels"]):
