@@ -11,6 +11,7 @@ from support import CLFREQ, ROOT, program, run
 SAMPLE = ROOT / "tests/samples/profile-1.json"
 # The kernel lasts until the host lets it go, so that its duration depends little on the machine's load.
 HELD = """
+    from collections import Counter
     flag = np.zeros(1024, np.int32)
     go = cl.Buffer(ctx, flags.READ_ONLY | flags.USE_HOST_PTR, hostbuf=flag)
     held = cl.Program(ctx, "kernel void held(global volatile const int *go) { while (!go[0]); }").build().held
@@ -30,13 +31,15 @@ HELD = """
     def so_far():
         return clfreq.report().to_dict()["kernels"][0]
 """
+# A report calls a saving measured sooner than a profile finds the clocks worth keeping, which takes a second at most.
 LEARN = """
-    while True:
+    measured = Counter()
+    while max(measured.values(), default=0) < 8:
         event = hold()
         time.sleep(0.15)
         release(event)
         if (kernel := so_far())["choice"] != kernel["stock"] and kernel["saving"]["basis"] == "measured":
-            break
+            measured[kernel["choice"]["core_mhz"]] += 1
     print(kernel["reason"])
 """
 # Nothing has been timed in this run while its first launch is held.
