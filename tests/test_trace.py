@@ -208,7 +208,7 @@ FAULTS = {
     "a report": (lambda text: SAMPLE.with_name("report-1.json").read_text(), "is not a trace"),
     "torn": (after_the_loop('{"line":"turn","gpu":0,"at'), "is damaged in line 3"),
     "nested": (after_the_loop('{"line":"turn","x":' + "[" * 100_000), "is damaged in line 3"),
-    "unknown GPU": (after_the_loop('{"line":"turn","gpu":1,"at_s":0}'), "introduces GPU 1"),
+    "unknown GPU": (after_the_loop('{"line":"turn","gpu":1,"at_s":0}'), "GPU 1 is unknown"),
     "two jobs": (lambda text: "".join(text.splitlines(keepends=True)[:2]) + text, "a second trace from line 3"),
 }
 

@@ -195,25 +195,27 @@ def _check_head(text: str, path: Path) -> None:
     check_format(head.get("format"), FORMAT, path)
 
 
+def _line_number(found: re.Match[str]) -> int:
+    return found.string.count("\n", 0, found.start()) + 1
+
+
 def read(path: Path) -> Iterator[Line]:
     """Raises InputError, on reaching the fault. A last line that a kill has cut short is passed over."""
     text = decode(read_bytes(path, 2 * MAX_BYTES))
     _check_head(text[:MB], path)
     decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
     heads = loops = 0
-    for number, found in enumerate(re.finditer(r".*\n?", text), 1):
-        if not found[0].strip():
-            continue
+    for found in re.finditer(r"\S.*\n?", text):
         try:
             line = decoder.decode(found[0])
         except (ValueError, RecursionError) as error:
             if not found[0].endswith("\n"):
                 return
-            raise InputError(f"{path} is damaged in line {number}: {error}") from None
+            raise InputError(f"{path} is damaged in line {_line_number(found)}: {error}") from None
         heads += isinstance(line, Head)
         loops += isinstance(line, Loop)
         if heads > 1:
-            raise InputError(f"{path} holds a second trace from line {number}: give each job a file of its own")
+            raise InputError(f"{path} holds a second trace from line {_line_number(found)}: give each job its own")
         if isinstance(line, Turn) and line.gpu >= loops:
-            raise InputError(f"{path} is damaged in line {number}: no line before it introduces GPU {line.gpu}")
+            raise InputError(f"{path} is damaged in line {_line_number(found)}: GPU {line.gpu} is unknown")
         yield line
