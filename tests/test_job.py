@@ -4,6 +4,7 @@ import gc
 import json
 import sys
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from support import ROOT
@@ -197,8 +198,11 @@ def test_the_time_taken_to_decide_is_no_part_of_a_switch(stage, monkeypatch):
     child = Child(stage, CLFREQ_CLOCKS="600")
     stage.wait(1)
     monkeypatch.setattr(Fixed, "step", slow_step)
+    (gpu,) = stage.job.gpus.values()
+    gpu.loop.meter.timeline.switched = switched = Mock(wraps=gpu.loop.meter.timeline.switched)
     child.launch(child.slot(), 1)
-    assert stage.report()["gpus"][0]["switch_ms"] == pytest.approx(5, abs=2)
+    asked_s, done_s, setting = switched.call_args_list[0].args
+    assert setting == SLOW and done_s - asked_s < 0.01
 
 
 def test_a_strict_process_waits_for_its_own_proof(stage, monkeypatch):
