@@ -15,6 +15,7 @@ from clfreq.governor.control.lookahead import Lookahead
 from clfreq.governor.control.planner import Plan, Planner
 from clfreq.governor.control.turns import Feedback, Turn, Turns
 from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.estimate import Estimate
 from clfreq.governor.measure.events import Configured, Event
 from clfreq.governor.measure.meter import Booking, Meter
 from clfreq.governor.measure.record import Record
@@ -26,7 +27,9 @@ class Serving:
 
     turn: Turn
     record: Record  # the lead's, which is replaced when the workload changes its ways
+    estimate: Estimate  # that it was made on
     plan: Plan
+    is_measuring: bool  # whether the setting is about to show something that calls for a new plan
     due_s: float  # when the plan may be made again
     deadline_s: float  # when it must be
     in_hand_s: float | None
@@ -58,16 +61,15 @@ class Auto:
         return Decision(plan.setting, plan.reason, wake_s, tuple(serving.turn.members), in_hand_s=serving.in_hand_s)
 
     def _wake_s(self, serving: Serving, now_s: float) -> float:
-        is_steady = serving.turn.lead is self._meter.workload and self._is_settled(serving.turn, serving.plan)
+        is_steady = serving.turn.lead is self._meter.workload and not serving.is_measuring
         tick_s = now_s + (tuning.STEADY_TICK_S if is_steady else tuning.TICK_S)
         moments_s = serving.deadline_s, serving.due_s, self._turns.look_again_s, now_s + release_in_s(self._meter)
         return min(tick_s, min((at_s for at_s in moments_s if at_s > now_s), default=math.inf))
 
-    def _is_settled(self, turn: Turn, plan: Plan) -> bool:
-        """Whether the setting has nothing to show that would call for a new plan."""
-        if self._meter.is_shared or plan.at_least_s or turn.feedback is Feedback.AT_THE_END:
-            return True
-        return turn.has_measured(plan.setting) and not plan.reason.is_passing
+    def _has_learned(self, serving: Serving) -> bool:
+        """Whether a setting that was being measured has shown something."""
+        is_new = serving.record.estimate is not serving.estimate or serving.turn.has_measured(serving.plan.setting)
+        return serving.is_measuring and is_new
 
     def _serve(self, now_s: float) -> None:
         serving, workload = self._serving, self._meter.workload
@@ -80,7 +82,7 @@ class Auto:
             self._plan(turn, now_s, may_measure=True)
         elif (turn.running and turn.launch_s and turn.feedback is not Feedback.BY_MEMORY) or turn.is_ahead:
             self._serve_launch(turn, serving, now_s)
-        elif now_s >= min(serving.due_s, serving.deadline_s):
+        elif now_s >= min(serving.due_s, serving.deadline_s) or self._has_learned(serving):
             self._plan(turn, now_s, may_measure=True)
 
     def _serve_launch(self, turn: Turn, serving: Serving, now_s: float) -> None:
@@ -103,5 +105,10 @@ class Auto:
             may_measure = may_measure and not is_remembered and now_s - turn.running.start_s < patience_s
         in_hand_s = self._budget.in_hand_s(now_s) if self._budget else None
         plan = self._planner.plan(turn, meter.timeline.asked, in_hand_s or 0.0, may_measure and not meter.is_shared)
-        lasts_s = plan.at_least_s or (tuning.STEADY_REPLAN_S if self._is_settled(turn, plan) else tuning.REPLAN_S)
-        self._serving = Serving(turn, turn.lead.record, plan, now_s + lasts_s, now_s + plan.at_most_s, in_hand_s)
+        is_watched = not (meter.is_shared or plan.at_least_s or turn.feedback is Feedback.AT_THE_END)
+        is_measuring = is_watched and not turn.has_measured(plan.setting)
+        lasts_s = plan.at_least_s or (tuning.MEASURING_REPLAN_S if is_measuring else tuning.REPLAN_S)
+        if turn.feedback is Feedback.MAYBE_NEVER:
+            lasts_s = tuning.TICK_S
+        record, due_s, deadline_s = turn.lead.record, now_s + lasts_s, now_s + plan.at_most_s
+        self._serving = Serving(turn, record, record.estimate, plan, is_measuring, due_s, deadline_s, in_hand_s)

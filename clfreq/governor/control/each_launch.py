@@ -7,12 +7,11 @@ from weakref import WeakKeyDictionary
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.settings import Settings
-from clfreq.governor.control import tuning
 from clfreq.governor.control.choice import policy_choice
 from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.events import Configured, Event, Finished, Gated, Stopped
-from clfreq.governor.measure.meter import Booking, Meter
+from clfreq.governor.measure.meter import BUSY_AFTER_S, Booking, Meter
 from clfreq.governor.measure.workload import Workload
 
 Choice = tuple[Clocks, Reason]
@@ -37,7 +36,7 @@ class EachLaunch:
         if setting != STOCK:
             mem_mhz = max(other.mem_mhz for _, (other, _) in self._open.values())
             setting = self._meter.space.table.nearest(setting.core_mhz, mem_mhz)
-        return Decision(setting, reason, now_s + tuning.TICK_S, (workload,))
+        return Decision(setting, reason, now_s + BUSY_AFTER_S * 2, (workload,))
 
     def _hear(self, event: Event | Booking) -> None:
         match event:

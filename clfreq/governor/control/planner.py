@@ -129,7 +129,7 @@ class Planner:
         """The settings that may be chosen. The one in force needs no time to pay for its switch."""
         switch_s = self._meter.timeline.switch_s
         needed_s = np.full(len(options.cost), max(min(tuning.DWELL_S, turn.length_s), 2 * switch_s))
-        needed_s[self._place.get(present, -1)] = tuning.REPLAN_S
+        needed_s[self._place.get(present, -1)] = tuning.LEAST_HOLD_S
         fit: Mask = options.allowed & (options.affordable_s >= needed_s)
         if self._is_coupled and self._budget:  # the others wait for the slowest, so time saved up here was lost there
             fit &= options.longest <= 1 + self._budget.limit
@@ -152,7 +152,7 @@ class Planner:
     def _settle(self, turn: Turn, options: Options, fit: Mask, course: Course, best: int, present: Clocks) -> Plan:
         """The best setting, unless the last choice or the setting in force is nearly as good."""
         cost, held, in_force = options.cost, self._place[course.choice], self._place.get(present, -1)
-        haste = tuning.HASTY_S / max(turn.lead.record.busy_s - course.chosen_at_s, tuning.STEADY_REPLAN_S)
+        haste = tuning.HASTY_S / max(turn.lead.record.busy_s - course.chosen_at_s, tuning.REPLAN_S)
         if fit[held] and cost[held] - cost[best] < tuning.WORTH_A_MOVE * max(haste, 1):
             best = held
         switches_cost = 2 * STALL_S * (1 + options.price) / turn.length_s
@@ -167,8 +167,8 @@ class Planner:
         return self._hold(options, best, reason)
 
     def _hold(self, options: Options, place: int, reason: Reason, at_most_s: float = math.inf) -> Plan:
-        runs_out_s = float(options.affordable_s[place]) - tuning.TICK_S
-        return Plan(self._choices[place], reason, at_most_s=min(at_most_s, max(runs_out_s, tuning.TICK_S)))
+        runs_out_s = float(options.affordable_s[place]) - tuning.EXIT_S
+        return Plan(self._choices[place], reason, at_most_s=min(at_most_s, max(runs_out_s, tuning.EXIT_S)))
 
     # Experiments.
 
@@ -176,6 +176,7 @@ class Planner:
         return (
             self._unfinished(turn, options, course, best)
             or self._check(turn, options, course, best)
+            or self._reach(turn, options, course, best)
             or self._probe(turn, options, course)
             or self._trial(turn, options, course, best)
         )
@@ -189,7 +190,7 @@ class Planner:
         has_a_chance = math.log(cost / best_cost) < tuning.OPEN_DEVIATIONS * min(
             options.cost_sd[place] / cost, tuning.WIDEST_DOUBT
         )
-        is_affordable = options.affordable_s[place] >= tuning.REPLAN_S
+        is_affordable = options.affordable_s[place] >= tuning.LEAST_HOLD_S
         if options.allowed[place] and has_a_chance and is_affordable:
             return self._hold(options, place, plan.reason)
         return None
@@ -219,6 +220,21 @@ class Planner:
             return None
         course.checked_at_s = record.away_s
         return Plan(STOCK, Reason.CHECKING, at_least_s=check_s)
+
+    def _reach(self, turn: Turn, options: Options, course: Course, best: int) -> Plan | None:
+        """The best setting of all may be unaffordable only for want of a measurement, which a brief stay provides."""
+        wanted, record = self._place[course.wanted], turn.lead.record
+        is_worth_it = options.cost[best] - options.cost[wanted] > tuning.HELD_BACK
+        if not is_worth_it or course.wanted in record.spent:
+            return None
+        if options.affordable_s[wanted] < self._shortest_trial_s:
+            return None
+        at_most_s = self._trial_s(turn) if turn.feedback is Feedback.AT_THE_END else math.inf
+        return self._hold(options, wanted, Reason.TRYING, at_most_s)
+
+    @property
+    def _shortest_trial_s(self) -> float:
+        return max(tuning.SHORTEST_TRIAL_S, self._meter.timeline.switch_s + tuning.EXIT_S)
 
     def _probe(self, turn: Turn, options: Options, course: Course) -> Plan | None:
         """A GPU that often waits may be waiting for a host that would not notice a slower one. No model can tell."""
@@ -253,9 +269,7 @@ class Planner:
         allowed_trials = tuning.FIRST_TRIALS + tuning.TRIALS_PER_DOUBLING * math.log2(1 + so_far_s / trial_s)
         if best not in known[1:] or course.trials + len(record.remembered) >= allowed_trials:
             return None
-        may_try = options.allowed & (
-            options.affordable_s >= max(tuning.SHORTEST_TRIAL_S, self._meter.timeline.switch_s + tuning.TICK_S)
-        )
+        may_try = options.allowed & (options.affordable_s >= self._shortest_trial_s)
         may_try &= self._cores_mhz >= tuning.LOWEST_TRIAL * record.stock.core_mhz
         if self._is_coupled and self._budget:
             may_try &= options.slowdown - tuning.OPEN_DEVIATIONS * options.slowdown_sd <= self._budget.limit

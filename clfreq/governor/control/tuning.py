@@ -1,9 +1,9 @@
 """The tuned numbers of the controllers. ``python benchmarks/replay --tuning`` shows what a change to one does."""
 
 # Waking.
-TICK_S = 0.025  # while something is being measured, or a turn may end
-STEADY_TICK_S = 0.125
-REPLAN_S, STEADY_REPLAN_S = 0.05, 0.25
+TICK_S = 0.05  # while something is being measured, or a turn may end
+STEADY_TICK_S = 0.2
+REPLAN_S, MEASURING_REPLAN_S = 0.4, 0.2  # or sooner, when a measurement comes in
 
 # Giving the lease back. A GPU that idles at a high lock draws more than one that may rest.
 IDLE_S, IDLE_AT_HIGH_CLOCK_S = 0.4, 0.25
@@ -19,7 +19,7 @@ SLOW_FEEDBACK_S = 0.25  # a launch this long is planned for once, since its spee
 MEMORY_FEEDBACK_S = 1.5  # unless it is this long, and its memory utilisation shows its speed as it goes
 
 # The budget.
-AIM = 0.98  # of the limit
+AIM = 0.99  # of the limit
 OVERDRAFT_S = 0.08  # of the 0.1 s that the limit leaves for trials and surprises
 COUPLED_SHARE = 0.5  # of that, for a GPU whose delays add to those of others
 REACTION_SWITCHES = 1.25  # one may be under way when another is needed
@@ -27,6 +27,8 @@ CUSHION = 0.3  # of the time that it takes to react is kept in hand, where workl
 CUSHION_S = 0.03  # beyond what the best setting needs
 SPEND_OVER_S, LONGEST_SPEND_OVER_S = 3.0, 20.0  # time in hand is spent, and a debt repaid, over this long
 SPEND_OVER_SHARE = 0.125  # or this share of the run, between the two
+LEAST_HOLD_S = 0.05  # a setting is left when it is affordable for less
+EXIT_S = 0.025  # before the time in hand runs out
 DWELL_S = 0.4  # a move must be affordable for this long
 
 # The price of time, as shares of the power at stock.

@@ -31,6 +31,7 @@ MAX_BLENDED, MAX_STORED = 32, 16  # launches, and settings
 OVERLAPPED = 0.1  # of the time; beyond it, a launch's share of the GPU says little of the launch itself
 REMEMBERED_ERROR = 0.006  # at least, so that this run can overrule an earlier one
 MISMATCH = 0.1  # between the time that a launch took and the one that was remembered
+SAME_DURATION = 0.035  # then the slowdown limit relies on what was remembered
 MARGIN_DEVIATIONS, WIDE_MARGIN_DEVIATIONS, WIDE_FROM = 0.5, 2.0, 0.005  # of the errors below this, and beyond it
 OWN_WORD = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
 
@@ -68,6 +69,7 @@ class Record:
         self._compared_s: dict[Clocks, float] = {}
         self._grown: list[Clocks] = []  # before the last comparison
         self._remembered_unit_s: float | None = None
+        self._is_confirmed = False  # whether a launch at stock has taken just as long as was remembered
         self._longest: dict[bool, Floats] = {}
         self.estimate = Estimate(shared.space, self.stock, blend(self.shares()))
 
@@ -125,10 +127,11 @@ class Record:
         return known is not None and known.error < POWER_IS_KNOWN
 
     def longest_times(self, on_gpu_alone: bool) -> Floats:
-        """For each pair, the most that its time against stock can be, by this run's measurements and no model."""
+        """For each pair, the most that its time against stock can be, by measurements and no model."""
         if on_gpu_alone not in self._longest:
             space = self._shared.space
-            times = {at: time for at, one in self.measured.items() if (time := one.time(on_gpu_alone))}
+            trusted = self.comparisons if self._is_confirmed and self.remembered else self.measured
+            times = {at: time for at, one in trusted.items() if (time := one.time(on_gpu_alone))}
             longest = space.longest_times(self.stock).copy()
             for setting, time in times.items():
                 np.minimum(longest, _with_margin(time) * space.longest_times(setting), out=longest)
@@ -257,7 +260,9 @@ class Record:
     def check_duration(self, launch: Launch, took_s: float, setting: Clocks) -> None:
         """A first long launch shows whether the kernel is still the one that was remembered."""
         unit_s, self._remembered_unit_s = self._remembered_unit_s, None
-        if unit_s and abs(took_s * self.speedup(setting) / (unit_s * launch.size) - 1) > MISMATCH:
+        mismatch = abs(took_s * self.speedup(setting) / (unit_s * launch.size) - 1) if unit_s else 0
+        self._is_confirmed |= bool(unit_s) and setting == STOCK and mismatch < SAME_DURATION
+        if mismatch > MISMATCH:
             self.remembered, self.is_remembered = {}, False
             self._estimate(anew=True)
 
