@@ -50,7 +50,7 @@ class Auto:
             self._budget.book(news)
         if any(isinstance(event, Configured) for event in news):  # another controller has had the GPU meanwhile
             self._serving = None
-        if release_in_s(meter) <= 0:
+        if release_in_s(meter) <= 0 and not meter.timeline.is_settling:
             self._serving = None
             return Decision(NO_LEASE, Reason.IDLE)
         if meter.workload and not meter.timeline.is_settling:

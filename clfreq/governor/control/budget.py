@@ -62,7 +62,7 @@ class Budget:
         self.gaps_earn = not on_gpu_alone and not is_coupled
         self.since_pause_s = 0.0
         self._meter, self._on_gpu_alone = meter, on_gpu_alone
-        self._overdraft_s = tuning.OVERDRAFT_S * (tuning.COUPLED_SHARE if is_coupled else 1)
+        self._overdraft_s = tuning.OVERDRAFT_S * (tuning.COUPLED_SHARE if is_coupled else 1) if limit else 0.0
         # A pause voids what was saved up, but not a debt, so the lesser of the two counts.
         self._whole_run, self._since_pause = Balance(Account(self._value)), Balance(Account(self._value))
 

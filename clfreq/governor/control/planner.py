@@ -76,7 +76,7 @@ class Planner:
     def plan(self, turn: Turn, present: Clocks, in_hand_s: float, may_measure: bool) -> Plan:
         """``may_measure`` is false where a measurement would be of no use, or one is under way."""
         course = self._courses.setdefault(turn.lead.record, Course())
-        if may_measure and self._needs_stock(turn):
+        if (may_measure and self._needs_stock(turn)) or self._is_confirming(turn):
             course.plan = Plan(STOCK, Reason.MEASURING)
             return course.plan
         options = self._options(turn, course, present, in_hand_s)
@@ -98,6 +98,13 @@ class Planner:
             return True
         starts_at_the_answer = not self._budget and turn.lead.record.remembered
         return not starts_at_the_answer and not turn.has_measured(STOCK)
+
+    def _is_confirming(self, turn: Turn) -> bool:
+        """A limit relies on what was remembered only once a whole launch at stock has taken as long as it did then."""
+        unit_s = turn.lead.record.unconfirmed_unit_s
+        return bool(
+            self._budget and turn.running and unit_s and unit_s * turn.running.launch.size < tuning.CONFIRMING_S
+        )
 
     # The prospects.
 
@@ -227,14 +234,14 @@ class Planner:
         is_worth_it = options.cost[best] - options.cost[wanted] > tuning.HELD_BACK
         if not is_worth_it or course.wanted in record.spent:
             return None
-        if options.affordable_s[wanted] < self._shortest_trial_s:
+        if options.affordable_s[wanted] < self._shortest_trial_s(turn):
             return None
         at_most_s = self._trial_s(turn) if turn.feedback is Feedback.AT_THE_END else math.inf
         return self._hold(options, wanted, Reason.TRYING, at_most_s)
 
-    @property
-    def _shortest_trial_s(self) -> float:
-        return max(tuning.SHORTEST_TRIAL_S, self._meter.timeline.switch_s + tuning.EXIT_S)
+    def _shortest_trial_s(self, turn: Turn) -> float:
+        part_s = tuning.LEAST_PART * turn.launch_s if turn.feedback is Feedback.AT_THE_END else 0
+        return max(tuning.SHORTEST_TRIAL_S, self._meter.timeline.switch_s + tuning.EXIT_S, part_s)
 
     def _probe(self, turn: Turn, options: Options, course: Course) -> Plan | None:
         """A GPU that often waits may be waiting for a host that would not notice a slower one. No model can tell."""
@@ -269,7 +276,7 @@ class Planner:
         allowed_trials = tuning.FIRST_TRIALS + tuning.TRIALS_PER_DOUBLING * math.log2(1 + so_far_s / trial_s)
         if best not in known[1:] or course.trials + len(record.remembered) >= allowed_trials:
             return None
-        may_try = options.allowed & (options.affordable_s >= self._shortest_trial_s)
+        may_try = options.allowed & (options.affordable_s >= self._shortest_trial_s(turn))
         may_try &= self._cores_mhz >= tuning.LOWEST_TRIAL * record.stock.core_mhz
         if self._is_coupled and self._budget:
             may_try &= options.slowdown - tuning.OPEN_DEVIATIONS * options.slowdown_sd <= self._budget.limit

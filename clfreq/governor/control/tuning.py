@@ -15,6 +15,7 @@ USUAL_GAP = 1.3  # a gap that is no more than this many times the longest so far
 OWN_SWITCHES = 3  # a turn with clocks of its own lasts for this many switches
 OUTSTAYED = 2.0  # a turn that is this many times its usual length is not expected to end
 FIRST_LAUNCH_S, FIRST_LAUNCH_SWITCHES = 0.33, 10  # after both, a launch may be the only one, and gets predicted clocks
+CONFIRMING_S = 3.0  # under a limit, a first launch that is remembered as shorter than this runs at stock
 SLOW_FEEDBACK_S = 0.25  # a launch this long is planned for once, since its speed shows only at its end
 MEMORY_FEEDBACK_S = 1.5  # unless it is this long, and its memory utilisation shows its speed as it goes
 
@@ -49,6 +50,7 @@ FIRST_TRIALS, TRIALS_PER_DOUBLING = 2, 1.5  # of the time that the work has last
 SHORTEST_TRIAL_S = 0.11  # the budget may cut one this short, which is enough to rule out the worst
 TRIAL_LAG_S = 0.1  # from the end of a trial's work until its readings are in
 PART_TRIAL_S, PART_TRIAL_SHARE = 0.4, 0.3  # a trial takes no more of a long launch than the greater of these
+LEAST_PART = 0.25  # of a long launch; a shorter trial is lost in the launch's noise
 LOWEST_TRIAL = 0.3  # of the stock core clock
 LONG_TAILS = 1.5  # the model's errors are this much wider than its deviations say
 WIDEST_DOUBT = 0.4

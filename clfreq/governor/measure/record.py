@@ -56,6 +56,7 @@ class Record:
         self.measured: dict[Clocks, Comparison] = {}  # in this run
         self.remembered: dict[Clocks, Comparison] = {}
         self.is_remembered = False  # whether it started from a profile that has held
+        self.unconfirmed_unit_s: float | None = None  # a remembered launch's, until one has finished
         self.stock_w: Ratio | None = None
         self.stock_visits = 0
         self.away_s = self.since_stock_s = 0.0  # busy at other settings: in all, and since the last visit to stock
@@ -68,7 +69,6 @@ class Record:
         self._verified: set[Clocks] = set()
         self._compared_s: dict[Clocks, float] = {}
         self._grown: list[Clocks] = []  # before the last comparison
-        self._remembered_unit_s: float | None = None
         self._is_confirmed = False  # whether a launch at stock has taken just as long as was remembered
         self._longest: dict[bool, Floats] = {}
         self.estimate = Estimate(shared.space, self.stock, blend(self.shares()))
@@ -148,11 +148,12 @@ class Record:
         allowed, (cores, memories) = space.allowed.copy(), grid(space.table).T
         for setting, reached_mhz in self.reached_mhz.items():
             is_missed = setting != STOCK and abs(reached_mhz / setting.core_mhz - 1) > MISSED_CLOCK
-            if not is_missed or self.spent.get(setting, Spent()).busy_s < VISIT_S:
-                continue
-            if reached_mhz < setting.core_mhz:  # a lower memory clock leaves more power to the cores
-                allowed &= (cores <= reached_mhz) | (memories < setting.mem_mhz)
-            else:
+            busy_s = self.spent.get(setting, Spent()).busy_s
+            if is_missed and reached_mhz < setting.core_mhz and busy_s >= VISIT_S:
+                allowed &= (cores <= reached_mhz) | (
+                    memories < setting.mem_mhz
+                )  # slower memory leaves cores more power
+            elif is_missed and busy_s >= LONGEST_TRIAL_S:  # a brief reading may be of the setting before
                 allowed &= cores >= reached_mhz
         return allowed
 
@@ -245,7 +246,7 @@ class Record:
         space, cells = self._shared.space, {cell.setting: cell for cell in learned.cells}
         self._stock = self._stock or space.stock_near(*learned.stock)
         self.is_remembered = True
-        self._remembered_unit_s, at_stock = unit_s, cells.pop(STOCK, None)
+        self.unconfirmed_unit_s, at_stock = unit_s, cells.pop(STOCK, None)
         if at_stock and at_stock.power_w:
             self.stock_w = self.stock_w or Ratio(at_stock.power_w, at_stock.power_error)
         for setting, cell in cells.items():
@@ -259,7 +260,7 @@ class Record:
 
     def check_duration(self, launch: Launch, took_s: float, setting: Clocks) -> None:
         """A first long launch shows whether the kernel is still the one that was remembered."""
-        unit_s, self._remembered_unit_s = self._remembered_unit_s, None
+        unit_s, self.unconfirmed_unit_s = self.unconfirmed_unit_s, None
         mismatch = abs(took_s * self.speedup(setting) / (unit_s * launch.size) - 1) if unit_s else 0
         self._is_confirmed |= bool(unit_s) and setting == STOCK and mismatch < SAME_DURATION
         if mismatch > MISMATCH:
