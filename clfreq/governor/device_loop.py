@@ -29,7 +29,7 @@ UNGOVERNED = Configured(Settings(mode="off"))
 
 @dataclass(frozen=True)
 class Setup:
-    """What a loop starts from. A trace stores it."""
+    """What a loop starts from. A trace stores it, so its fields and theirs are a stored format."""
 
     table: ClockTable
     stock: Clocks  # a guess

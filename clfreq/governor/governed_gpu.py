@@ -77,7 +77,7 @@ def _caution(settings: Settings) -> tuple[object, ...]:
     """The least is that of the settings which allow the least slowdown."""
     limit = None if settings.clocks else limit_of(settings.policy)
     fixed_mhz = settings.clocks[0] if settings.clocks else math.inf
-    speed = math.inf if limit is None else limit, settings.limit_on != "gpu", -fixed_mhz
+    speed = math.inf if limit is None else limit, -fixed_mhz
     return settings.mode == "control", *speed, FASTEST_FIRST.index(settings.policy.name), -settings.host_w
 
 
@@ -153,6 +153,8 @@ class GovernedGpu:
             latest_s = min(max(user.busy_until_s for user in users), self._now_s())
             busy = {user.settings: None for user in users if user.busy_until_s >= latest_s - PAUSE_S}
             self.settings = min(busy, key=_caution)._replace(strict=False)
+            if any(one.limit_on == "gpu" and one.policy.cap is not None for one in busy):  # the stricter of the two
+                self.settings = self.settings._replace(limit_on="gpu")
             configured = events.Configured(self.settings, self._is_coupled)
         if configured != self._configured:
             self._configured = configured

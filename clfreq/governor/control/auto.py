@@ -50,7 +50,7 @@ class Auto:
             self._budget.book(news)
         if any(isinstance(event, Configured) for event in news):  # another controller has had the GPU meanwhile
             self._serving = None
-        if release_in_s(meter) <= 0 and not meter.timeline.is_settling:
+        if release_in_s(meter) <= 0 and not (self._serving and meter.timeline.is_settling):
             self._serving = None
             return Decision(NO_LEASE, Reason.IDLE)
         if meter.workload and not meter.timeline.is_settling:
@@ -76,7 +76,9 @@ class Auto:
         assert workload
         turn = self._turns.to_serve(workload, serving.turn.lead if serving else None, now_s)
         if not turn:
-            if serving and now_s >= serving.deadline_s:
+            if self._budget and self._budget.is_running_out(workload.record, now_s):
+                self._plan(Turn({workload: 1.0}), now_s, may_measure=False)
+            elif serving and now_s >= serving.deadline_s:
                 self._plan(serving.turn, now_s, may_measure=False)
         elif not serving or turn.lead.record is not serving.record:
             self._plan(turn, now_s, may_measure=True)

@@ -104,6 +104,14 @@ class Budget:
         unbooked_s = min(self._value(meter.workload.record, unbooked), 0) if meter.workload and unbooked else 0
         return min(self._whole_run.total_s, self._since_pause.total_s) + unbooked_s
 
+    def is_running_out(self, record: Record, now_s: float) -> bool:
+        """Whether work that the clocks were not chosen for has left no more in hand than leaving them will cost."""
+        timeline = self._meter.timeline
+        if timeline.asked == STOCK:
+            return False
+        drain = -self._value(record, {timeline.asked: 1.0})
+        return drain > 0 and self.in_hand_s(now_s) + self._overdraft_s < drain * (timeline.switch_s + tuning.TICK_S)
+
     @property
     def reaction_s(self) -> float:
         """From the start of other work until the clocks have followed it."""

@@ -41,7 +41,7 @@ class EachLaunch:
     def _hear(self, event: Event | Booking) -> None:
         match event:
             case Gated() if launch := self._meter.launches.get(event.process, {}).get(event.slot):
-                workload = self._meter.kernels[launch.kind]
+                workload = self._meter.kernels.get(launch.kind) or self._meter.on_its_own(launch)
                 self._open[event.process, event.ticket] = workload, self._choose(workload)
             case Finished():
                 self._open.pop((event.process, event.ticket), None)

@@ -18,6 +18,9 @@ NO_GAPS = 0.01  # of the work; with fewer, one queue's progress is its launches'
 MAIN_QUEUE = 0.1  # of the work; the job may be waiting for any queue that does this much
 DISAGREE_DEVIATIONS, DISAGREE = 2.5, 0.005  # two signals disagree if they differ by both of these together
 SURER = 0.7  # progress replaces a signal that agrees with it only if its error is this much smaller
+COARSE = 0.04  # launches that are timed no better than this also misjudge the time that the GPU was busy
+FINE_GAP_S = 0.02  # a reading holds so many shorter gaps that its noise shows them
+LEAST_FELT, MOST_FELT = 0.7, 20.0  # beyond these, progress shows something other than the clocks
 PACED_AFTER_VISITS = 3  # to stock, before progress is believed to say that slower launches cost less than they seem to
 
 
@@ -42,7 +45,7 @@ class Comparison:
     """Ratios to stock, for the same work."""
 
     signal: Signal
-    felt: Ratio  # of the GPU's time, counting only as much of a delay as reaches the program
+    felt: Ratio  # the GPU's time, over that time less what the program lost by it; a delay may hide in a gap
     work: Ratio | None  # of the GPU's time
     energy: Ratio | None  # short gaps included
     used_w: float = 0.0  # joules for each busy second at this setting, with its short gaps
@@ -67,6 +70,7 @@ class Comparer:
     watts: Rates
     table: ClockTable
     awake_share: float  # short gaps, for each second of work at stock
+    longest_gap_s: float
     is_coupled: bool  # then progress shows the other GPUs' clocks, and not this one's
 
     def compare(self, setting: Clocks) -> Comparison | None:
@@ -78,7 +82,8 @@ class Comparer:
         if not by_work or not by_progress:
             return by_work or by_progress
         if not disagree(by_work.felt, by_progress.felt):
-            return by_progress if by_progress.felt.error < SURER * by_work.felt.error else by_work
+            is_surer = by_progress.felt.error < SURER * by_work.felt.error
+            return by_progress if is_surer or by_work.felt.error > COARSE else by_work
         is_slower = by_progress.felt.value > by_work.felt.value
         return by_progress if is_slower or self.stock_visits >= PACED_AFTER_VISITS else by_work
 
@@ -111,20 +116,18 @@ class Comparer:
         spent, at_stock = self.spent[setting], self.spent.get(STOCK)
         if not ratios or len(ratios) < len(main) or not at_stock or not spent.busy_s or not at_stock.busy_s:
             return None
-        slowest = max(ratios)
-        # A host's load changes in ways that a few visits to stock can miss.
-        error = slowest.error * (1 + 1 / max(self.stock_visits, 1))
+        slowest, wall_s = max(ratios), spent.busy_s + spent.gaps_s
+        # A host's load changes in ways that a few visits to stock can miss, and one long gap more or less is chance.
+        chance = max(self.longest_gap_s - FINE_GAP_S, 0) / min(wall_s, at_stock.busy_s + at_stock.gaps_s)
+        error = math.hypot(slowest.error * (1 + 1 / max(self.stock_visits, 1)), chance)
         mean = sum(ratio.value * gauge.work_s for ratio, gauge in zip(ratios, main, strict=True))
         mean /= sum(gauge.work_s for gauge in main)
-        stock_wall_s = (spent.busy_s + spent.gaps_s) / slowest.value
-        stock_work_s = spent.busy_s / (work or slowest).value
-        reach = stock_wall_s / stock_work_s
-        felt = 1 + reach * (slowest.value - 1)
-        if felt <= 0:
-            return None
+        lost_s = wall_s * (1 - 1 / slowest.value)
+        felt = max(1 / max(1 - lost_s / spent.busy_s, 1 / MOST_FELT), min(work.value, 1) if work else LEAST_FELT)
+        felt_ratio = Ratio(felt, error * felt * wall_s / spent.busy_s / slowest.value)
+        work = work and Ratio(max(work.value, felt), work.error)
         power = self.watts.ratio(self._as_spent(setting, spent), self._as_spent(STOCK, at_stock))
         used_w = self.watts.value(self._mixture(setting, 1, spent.awake_s / spent.busy_s))
-        felt_ratio = Ratio(felt, error * slowest.value * reach / felt)
         return Comparison(Signal.PROGRESS, felt_ratio, work, _product(power, Ratio(mean, error)), used_w)
 
     def _at_stock(self) -> dict[Hashable, float]:

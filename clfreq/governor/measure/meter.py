@@ -28,6 +28,7 @@ STEADY_S, STEADY_PERIODS = 1.0, 4  # after this long without a change, the count
 MEMORY_LAG_S = 0.42  # NVML's utilisation shows a change after this long
 LEAST_MEMORY_UTILISATION = 0.08
 IDLE_SHARE = 0.4  # of the busy power, where no gap has been measured
+YOUNG_S = 2.0  # of a record's work
 MAX_KINDS, MAX_KERNELS, PHASES_PER_KIND = 4096, 1024, 4
 
 
@@ -67,7 +68,7 @@ class Meter:
         self.timeline, self.counter, self.history = Timeline(), Counter(), TurnHistory()
         self._shared = Shared(space, self.timeline, Power())
         self.phases = Phases(self._shared, self._book)
-        self.kernels: dict[Kind, Workload] = {}  # the long ones
+        self.kernels: dict[Kind, Workload] = {}  # the long ones, the latest last
         self.savings = Savings(self._shared.power.watts)
         self.launches: dict[int, dict[int, Launch]] = {}  # by process and slot
         self.workload: Workload | None = None  # whose turn it is
@@ -90,11 +91,12 @@ class Meter:
     def _kernel(self, launch: Launch) -> Workload:
         """The workload of a kind on its own."""
         kind = launch.kind
-        if kind not in self.kernels:
-            if len(self.kernels) >= MAX_KERNELS:
-                del self.kernels[min(self.kernels, key=lambda other: self.kernels[other].busy_s)]
-            self.kernels[kind] = self.on_its_own(launch)
+        known = self.kernels.pop(kind, None)
+        self.kernels[kind] = known or self.on_its_own(launch)
+        if not known:
             self._recall(kind)
+        if len(self.kernels) > MAX_KERNELS:
+            del self.kernels[next(iter(self.kernels))]
         return self.kernels[kind]
 
     def on_its_own(self, launch: Launch) -> Workload:
@@ -151,6 +153,9 @@ class Meter:
             case events.Granted():
                 self.timeline.switched(event.asked_s, event.done_s, event.setting)
                 self.space.limit(event.low, event.high)
+                is_young = self.workload and self.workload.record.busy_s < YOUNG_S
+                if self.workload and is_young and event.is_shared and not self.is_shared:
+                    self.workload.restart()  # news of the other job is late, and has spoilt much of the little there is
                 self.is_shared = event.is_shared
             case events.Refused():
                 self.timeline.switched(event.at_s, event.at_s, STOCK)

@@ -186,7 +186,7 @@ class Phases:
         self.current = Workload(self._shared, _seconds(self._held), is_phase=True)
         self._recall(self.current, shares)
         if len(self.known) >= MAX_PHASES:
-            least = min(self.known, key=lambda phase: phase.busy_s)
+            least = min(self.known[: MAX_PHASES // 2], key=lambda phase: phase.busy_s)  # the new have had no chance
             self.known.remove(least)
             self._measured_on.pop(least, None)
         self.known.append(self.current)

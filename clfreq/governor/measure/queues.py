@@ -295,8 +295,9 @@ def _stretch(event: Finished, previous_end_s: float, counts: Counts, end_s: floa
         return Stretch(queue, event.start_s, end_s, counts)
     # The host fed the queue at its own pace, so there are gaps that nobody saw.
     work_s, start_s = _work_s(counts), min(previous_end_s, end_s)
+    is_timeable = work_s >= TIMEABLE_S * launches
     if event.queued_s - previous_end_s > UNWATCHED_S + SPAN_GAP_S:  # most ran before a gap, and are heard of only now
-        start_s = min(end_s - min(work_s, UNWATCHED_S), event.start_s)
-    is_timeable = work_s >= TIMEABLE_S * launches and end_s > start_s
-    load = min(work_s / (end_s - start_s), 1) if is_timeable else 1.0
+        start_s = max(start_s, end_s - min(work_s, LATENCY_S if is_timeable else UNWATCHED_S))
+        start_s = min(start_s, event.start_s)
+    load = min(work_s / (end_s - start_s), 1) if is_timeable and end_s > start_s else 1.0
     return Stretch(queue, start_s, end_s, counts, load=load)

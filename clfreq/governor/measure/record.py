@@ -33,7 +33,7 @@ REMEMBERED_ERROR = 0.006  # at least, so that this run can overrule an earlier o
 MISMATCH = 0.1  # between the time that a launch took and the one that was remembered
 SAME_DURATION = 0.035  # then the slowdown limit relies on what was remembered
 MARGIN_DEVIATIONS, WIDE_MARGIN_DEVIATIONS, WIDE_FROM = 0.5, 2.0, 0.005  # of the errors below this, and beyond it
-OWN_WORD = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
+WELL_MEASURED = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
 
 
 @dataclass
@@ -136,9 +136,9 @@ class Record:
             for setting, time in times.items():
                 np.minimum(longest, _with_margin(time) * space.longest_times(setting), out=longest)
             for setting, time in times.items():
-                if time.error < OWN_WORD:
-                    place = space.place(setting, self.stock)
-                    longest[place] = max(longest[place], time.value)
+                place = space.place(setting, self.stock)
+                at_least = time.value if time.error < WELL_MEASURED else time.value / (1 + time.error)
+                longest[place] = max(longest[place], at_least)
             self._longest[on_gpu_alone] = longest
         return self._longest[on_gpu_alone]
 
@@ -208,8 +208,8 @@ class Record:
         shared, awake_s = self._shared, sum(spent.awake_s for spent in self.spent.values())
         awake_share = awake_s / self.stock_busy_s if awake_s and self.busy_s else 0.0
         watts, table = shared.power.watts, shared.space.table
-        visits, is_coupled = self.stock_visits, shared.is_coupled
-        comparer = Comparer(self, self.speeds, self.spent, visits, watts, table, awake_share, is_coupled)
+        visits, gap_s = self.stock_visits, self.longest_gap_s
+        comparer = Comparer(self, self.speeds, self.spent, visits, watts, table, awake_share, gap_s, shared.is_coupled)
         self.stock_w = comparer.stock_w() or self.stock_w
         for setting in self.spent:
             if setting in stale and setting != STOCK and (found := comparer.compare(setting)):
@@ -217,7 +217,7 @@ class Record:
                 if found.energy or not before or not before.energy:  # else the power meter has had to forget it
                     self.measured[setting] = found
         self._longest = {}
-        self._check_memory()
+        self._check_remembered()
         self._estimate(anew)
 
     def _estimate(self, anew: bool) -> None:
@@ -267,10 +267,19 @@ class Record:
             self.remembered, self.is_remembered = {}, False
             self._estimate(anew=True)
 
-    def _check_memory(self) -> None:
-        both = self.measured.keys() & self.remembered.keys()
-        if any(disagree(self.measured[setting].felt, self.remembered[setting].felt) for setting in both):
+    def _check_remembered(self) -> None:
+        if any(self._contradicts(setting, then.felt) for setting, then in self.remembered.items()):
             self.remembered, self.is_remembered = {}, False
+
+    def _contradicts(self, setting: Clocks, then: Ratio) -> bool:
+        """Whether this run has found another time at that setting, or a longer one at higher clocks."""
+        for other, now in self.measured.items():
+            is_higher = other.core_mhz >= setting.core_mhz and other.mem_mhz >= setting.mem_mhz
+            if other == setting and disagree(now.felt, then):
+                return True
+            if is_higher and now.felt.value > then.value + SAME_DURATION and disagree(now.felt, then):
+                return True
+        return False
 
     def learned(self) -> Learned | None:
         """None if there is too little to be of use to another run."""

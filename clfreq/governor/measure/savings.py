@@ -11,6 +11,7 @@ import numpy as np
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.account import Account
 from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.comparison import disagree
 from clfreq.governor.measure.rates import Rates, Shares
 from clfreq.governor.measure.record import Record
 from clfreq.model.curve import INTERVAL_90, Floats
@@ -75,12 +76,14 @@ class Savings:
     def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> Floats:
         """Seconds lost, joules saved, their standard error, and the seconds whose figures were measured."""
         total, comparisons, power_w = np.zeros(4), record.comparisons, stock_power_w(record)
+        has_readings = any(one.energy and one.energy.error < COMPARED for one in comparisons.values())
         for setting, busy_s in seconds.items():
             found = comparisons.get(setting)
             felt, energy = (found.felt, found.energy) if found else (None, None)
             is_compared = bool(energy and energy.error < COMPARED)
             if not felt or felt.error >= COMPARED:
-                felt = record.estimate.ratios(setting)[0]
+                modelled = record.estimate.ratios(setting)[0]
+                felt = felt if felt and disagree(felt, modelled) else modelled
             if not energy or not is_compared:
                 energy = record.estimate.ratios(setting)[1]
             is_paced = found and found.work and found.work != found.felt
@@ -89,6 +92,5 @@ class Savings:
                 busy_s * found.used_w / energy.value if found and found.used_w and is_compared else stock_s * power_w
             )
             error_j = stock_j * (energy.value * energy.error + COUNTER_ERROR)
-            has_readings = any(one.energy and one.energy.error < COMPARED for one in comparisons.values())
-            total += stock_s * (felt.value - 1), stock_j * (1 - energy.value), error_j, busy_s * has_readings
+            total += busy_s * (1 - 1 / felt.value), stock_j * (1 - energy.value), error_j, busy_s * has_readings
         return total

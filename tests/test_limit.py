@@ -1,0 +1,112 @@
+"""The slowdown limit and the report's account of it, on programs of every shape on the virtual GPU."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from replayed import BALANCED, Played, loop
+from virtual import shapes
+from virtual.program import Burst, Conditions, Gap, Loop, Program, Transfer, lasting, serial
+from virtual.synthetic import COMPUTE, CORE, MEMORY, WORLD
+from virtual.world import App
+
+from clfreq.core.policy import Policy
+
+POINT = 0.01
+
+
+def assert_kept_and_reported(played):
+    assert played.excess <= POINT / 2
+    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=POINT)
+    assert played.saving > 0.03
+
+
+@pytest.mark.parametrize("pause_s", [25, 600])
+def test_a_pause_earns_nothing(pause_s):
+    played = Played(shapes.after_a_pause(replace(WORLD, apps=[COMPUTE]), Random(0), 15, pause_s), BALANCED)
+    outcome = played.run.outcome
+    assert 12.3 < outcome.ends_s[1] - outcome.starts_s[1] < 12 * 1.05 + 0.1
+    assert played.excess <= 0 and played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=0.003)
+
+
+def test_time_saved_up_before_a_pause_is_not_spent_after_it():
+    bursts = [
+        Burst([lasting([shapes.call(app, 0.1)], s)], host_s) for app, s, host_s in ((MEMORY, 30, 0), (COMPUTE, 5, 2))
+    ]
+    outcome = Played(Program(WORLD, [bursts]), BALANCED).run.outcome
+    assert outcome.ends_s[1] - outcome.starts_s[1] < 5 * 1.05 + 0.1
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_two_queues_that_are_joined(side_by_side):
+    queues = [[Loop([shapes.call(MEMORY, 0.34)])], lasting([shapes.call(COMPUTE, 0.0005)], 0.34)]
+    assert_kept_and_reported(Played(Program(WORLD, [[Burst(queues, side_by_side=side_by_side)] * 40]), BALANCED))
+
+
+def test_a_kernel_between_transfers():
+    body = [Transfer(0.0003), shapes.call(COMPUTE, 0.0005), Transfer(0.0002)]
+    assert_kept_and_reported(Played(shapes.looped(WORLD, body, 20), BALANCED))
+
+
+def test_a_busy_host():
+    program = shapes.looped(WORLD, [Gap(0.002), shapes.call(COMPUTE, 0.01)], 20)
+    assert_kept_and_reported(Played(replace(program, conditions=Conditions(host_load=1)), BALANCED))
+
+
+def test_kernels_of_five_microseconds():
+    assert_kept_and_reported(Played(loop(20, (COMPUTE, 5e-6)), BALANCED))
+
+
+def test_gaps_earn_time_unless_the_limit_is_on_the_gpu():
+    program = shapes.looped(WORLD, [Gap(0.05), shapes.call(COMPUTE, 0.05)], 30)
+    wall, gpu = (Played(program, BALANCED, limit_on=limit_on) for limit_on in ("wall", "gpu"))
+    assert wall.excess <= 0 and wall.truth.gpu_slowdown > 0.07
+    assert gpu.truth.excess(0.05, "gpu") <= 0 and gpu.truth.gpu_slowdown > 0.03
+
+
+@pytest.mark.parametrize("cap", [0, 0.02, 0.1])
+@pytest.mark.parametrize("switch_s", [0.005, 0.2])
+def test_a_source_that_lies(cap, switch_s):
+    played = Played(loop(15, (replace(COMPUTE, shares=MEMORY.shares), 0.1)), Policy("greenest", cap), switch_s)
+    assert played.excess <= 0 and played.slowdown >= 0.5 * cap
+    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=POINT)
+
+
+def test_a_limit_of_nothing_sets_no_lower_clock():
+    assert Played(loop(10, (COMPUTE, 0.1)), Policy("balanced", 0)).switches == 0
+
+
+def test_a_new_phase_that_suffers_from_the_last_ones_clocks_is_not_waited_out():
+    turns = [one for app, s in ((MEMORY, 1.5), (COMPUTE, 3)) for one in lasting([shapes.call(app, 0.002)], s)]
+    assert Played(serial(WORLD, turns), Policy("balanced", 0.15), 0.2).excess <= 0
+
+
+def test_ranks_that_wait_for_each_other():
+    played = Played(shapes.barriers(replace(WORLD, apps=[COMPUTE]), Random(1), 15), BALANCED, 0.05)
+    assert played.excess <= 0 and played.saving > 0.03
+
+
+def any_app(random, name):
+    """Its time rises as the clock falls, by any amount up to that fall. Its power and its source follow no rule."""
+    rises = np.diff(-np.log(CORE[::-1])) * [random.choice([0, 1, random.random()]) for _ in CORE[1:]]
+    time_s = np.exp(np.append(0, np.cumsum(rises)))[::-1]
+    power_w = 50 + 200 * CORE ** random.uniform(0, 4) * [random.uniform(0.9, 1.1) for _ in CORE]
+    shares = random.choice([None, MEMORY.shares, COMPUTE.shares])
+    return App(name, time_s.tolist(), (time_s * power_w).tolist(), list(range(len(CORE))), shares, random.random())
+
+
+@pytest.mark.parametrize("seed", range(2 * len(shapes.SHAPES)))
+def test_for_any_stream_and_any_curves_the_limit_holds_and_the_lease_ends(seed):
+    random = Random(seed)
+    world = replace(WORLD, apps=[any_app(random, name) for name in "abcd"])
+    program = list(shapes.SHAPES.values())[seed // 2](world, random, 8)
+    idle = Burst([[Loop([shapes.call(world.apps[0], 1e-3, "last")])]], host_s=5)
+    program = replace(program, ranks=[[*bursts, idle] for bursts in program.ranks])
+    limit, limit_on = random.choice([0.02, 0.05, 0.15]), random.choice(["wall", "wall", "gpu"])
+    played = Played(program, Policy("balanced", limit), random.choice([0.005, 0.05, 0.2]), seed, limit_on=limit_on)
+    assert played.truth.excess(limit, limit_on) <= POINT
+    idle_from_s = played.run.outcome.ends_s[-2] + 1
+    for gpu in played.run.outcome.gpus:
+        changes = [(at_s, setting) for at_s, setting in gpu.history if at_s < played.run.outcome.starts_s[-1]]
+        assert not changes or (changes[-1][0] < idle_from_s and changes[-1][1] is None)
