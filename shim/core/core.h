@@ -1,5 +1,5 @@
 /* The part of the shim that knows no GPU API. A tap, which is a folder beside this one, intercepts an API's calls and
- * includes this file alone. docs/shim.md follows a launch through both.
+ * includes this file alone. docs/shim.md describes both.
  *
  * Each file calls only those below it:
  *
