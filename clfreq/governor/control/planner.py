@@ -278,8 +278,6 @@ class Planner:
             return None
         may_try = options.allowed & (options.affordable_s >= self._shortest_trial_s(turn))
         may_try &= self._cores_mhz >= tuning.LOWEST_TRIAL * record.stock.core_mhz
-        if self._budget:
-            may_try &= options.slowdown < tuning.SLOWEST_LIMITED_TRIAL
         if self._is_coupled and self._budget:
             may_try &= options.slowdown - tuning.OPEN_DEVIATIONS * options.slowdown_sd <= self._budget.limit
         may_try[known] = False

@@ -52,7 +52,6 @@ TRIAL_LAG_S = 0.1  # from the end of a trial's work until its readings are in
 PART_TRIAL_S, PART_TRIAL_SHARE = 0.4, 0.3  # a trial takes no more of a long launch than the greater of these
 LEAST_PART = 0.25  # of a long launch; a shorter trial is lost in the launch's noise
 LOWEST_TRIAL = 0.3  # of the stock core clock
-SLOWEST_LIMITED_TRIAL = 1.0  # the predicted slowdown
 LONG_TAILS = 1.5  # the model's errors are this much wider than its deviations say
 WIDEST_DOUBT = 0.4
 OPEN_DEVIATIONS = 2.0  # a trial goes on while it is within this many of the best
