@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { SIZE = 1 << 22 };
+enum { SIZE = 1 << 22, MAX_PLATFORMS = 16 };
 static const char *source =
     "kernel void saxpy(global float *y, global const float *x, float a) {\n"
     "    size_t i = get_global_id(0);\n"
@@ -21,16 +21,25 @@ static void check(cl_int status, const char *what) {
     exit(1);
 }
 
+/* A GPU if there is one. */
+static cl_device_id find_device(void) {
+    cl_platform_id platforms[MAX_PLATFORMS];
+    cl_device_id device;
+    cl_uint count;
+    check(clGetPlatformIDs(MAX_PLATFORMS, platforms, &count), "finding a platform");
+    for (cl_uint i = 0; i < count && i < MAX_PLATFORMS; i++)
+        if (clGetDeviceIDs(platforms[i], CL_DEVICE_TYPE_GPU, 1, &device, NULL) == CL_SUCCESS) return device;
+    check(clGetDeviceIDs(platforms[0], CL_DEVICE_TYPE_ALL, 1, &device, NULL), "finding a device");
+    return device;
+}
+
 int main(int argc, char **argv) {
     static float x[SIZE], y[SIZE];
     int launches = argc > 1 ? atoi(argv[1]) : 100;
     for (int i = 0; i < SIZE; i++) x[i] = i % 7;
 
     cl_int status;
-    cl_platform_id platform;
-    cl_device_id device;
-    check(clGetPlatformIDs(1, &platform, NULL), "finding a platform");
-    check(clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, NULL), "finding a device");
+    cl_device_id device = find_device();
     cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, &status);
     check(status, "creating a context");
     cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);

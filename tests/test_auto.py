@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from replayed import BALANCED, Played, loop
 from virtual import shapes
@@ -129,5 +130,9 @@ def test_a_single_launch_with_a_misleading_source_is_corrected_by_memory_utilisa
 
 @pytest.mark.parametrize("lookahead", ["next", "dcrbm"])
 def test_looking_ahead_begins_a_slow_switch_before_its_phase(lookahead):
-    ahead, behind = (Played(phased(60, 1.5, 0.02), BALANCED, 0.2, lookahead=name) for name in (lookahead, "none"))
-    assert ahead.saving > behind.saving + 0.002
+    def timely_switches(name):
+        (gpu,) = Played(phased(60, 1.5, 0.02), BALANCED, 0.2, lookahead=name).run.outcome.gpus
+        done_s = np.interp([at_s for at_s, _ in gpu.history], gpu.wall_s, gpu.progress_s)
+        return np.sum(np.abs(done_s - 1.5 * np.round(done_s / 1.5)) < 0.12)
+
+    assert timely_switches(lookahead) > timely_switches("none") + 8

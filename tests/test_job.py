@@ -215,3 +215,11 @@ def test_a_strict_process_waits_for_its_own_proof(stage, monkeypatch):
     assert not strict.answers
     stage.wait(0.5)
     assert strict.answers == [(shim.Answer.GO, 1)]
+
+
+def test_a_limit_on_the_gpu_outlasts_a_smaller_one_on_the_wall(stage):
+    children = Child(stage, CLFREQ_MAX_SLOWDOWN="0.03"), Child(stage, CLFREQ_LIMIT_ON="gpu")
+    for child in children:
+        child.launch(child.slot(), 0.1)
+    (gpu,) = stage.job.gpus.values()
+    assert (gpu.settings.policy.cap, gpu.settings.limit_on) == (0.03, "gpu")

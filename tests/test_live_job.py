@@ -244,3 +244,12 @@ def test_a_wrong_variable_leaves_the_job_at_stock(tmp_path, gpu):
     for command in (program(tmp_path, ONCE, INSTALL), [*CLFREQ, "run", "--", *program(tmp_path, ONCE, name="b.py")]):
         done = run(command, CLFREQ_LIMIT_ON="cpu", **AT_900)
         assert done.stdout == "[1410]\n" and "CLFREQ_LIMIT_ON is 'cpu': use wall or gpu" in the_line(done.stderr)
+
+
+def test_an_unknown_lookahead_is_one_line(tmp_path, gpu):
+    done, _ = wrapped(
+        tmp_path,
+        program(tmp_path, "launch('stream').wait()", "import clfreq; clfreq.install()"),
+        CLFREQ_LOOKAHEAD="oracle",
+    )
+    assert done.stderr.count("\n") == 1 and "CLFREQ_LOOKAHEAD is 'oracle'" in done.stderr

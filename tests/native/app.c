@@ -292,12 +292,16 @@ static void fork_and_exec(char *self) {
 int main(int argc, char **argv) {
     static int zeros[1024];
     const char *scenario = argv[1], *argument = argc > 2 ? argv[2] : "0";
-    cl_platform_id platform;
+    cl_platform_id platforms[16];
+    cl_uint count;
     setvbuf(stdout, NULL, _IOLBF, 0);
 #ifdef DLOPEN
     if (!(loader = dlopen("libOpenCL.so.1", RTLD_NOW))) return 2;
 #endif
-    if (CL(GetPlatformIDs)(1, &platform, NULL) || CL(GetDeviceIDs)(platform, CL_DEVICE_TYPE_ALL, 1, &device, NULL)) return 2;
+    if (CL(GetPlatformIDs)(16, platforms, &count)) return 2;
+    for (cl_uint i = 0; i < count && i < 16 && !device; i++)
+        if (CL(GetDeviceIDs)(platforms[i], CL_DEVICE_TYPE_GPU, 1, &device, NULL)) device = NULL;
+    if (!device && CL(GetDeviceIDs)(platforms[0], CL_DEVICE_TYPE_ALL, 1, &device, NULL)) return 2;
     context = CL(CreateContext)(NULL, 1, &device, NULL, NULL, NULL);
     queue = CL(CreateCommandQueue)(context, device, 0, NULL);
     results = CL(CreateBuffer)(context, CL_MEM_COPY_HOST_PTR, sizeof zeros, zeros, NULL);
