@@ -9,7 +9,8 @@ demo: .venv/.pocl
 	@$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not cluster and not alone'
+	$(BIN)/pytest -m alone
 
 test-cluster: .venv/.dev
 	@tools/system-packages slurm-wlm munge openmpi-bin python3

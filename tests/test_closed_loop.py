@@ -21,7 +21,10 @@ from virtual.program import Burst, Gap, Loop, Program, lasting
 from virtual.shapes import call, looped
 from virtual.synthetic import COMPUTE, MEMORY, TABLE, WORLD
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels read x86's cycle counter")
+pytestmark = [
+    pytest.mark.alone,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels read x86's cycle counter"),
+]
 
 STREAMING, COMPUTING = call(MEMORY, 0.05), call(COMPUTE, 0.05)
 POINT = 0.01

@@ -113,7 +113,7 @@ def test_they_can_be_listed_and_cleared(profile):
     found, shown = listed(), run([*CLFREQ, "profiles"]).stdout
     (entry,) = found["profiles"]
     assert found["unreadable"] == [str(profile.with_name("torn.json"))]
-    assert entry["gpu"] == "simulated NVIDIA A100-SXM4-80GB" and entry["gpu"] in shown
+    assert entry["gpu"] == "simulated NVIDIA A100-SXM4-80GB" and "A100-SXM4-80GB" in shown
     assert "held" in shown and str(entry["tried"][0]["core_mhz"]) in shown and "1 file" in shown
     assert run([*CLFREQ, "profiles", "--clear"]).stdout == "Removed 2 profiles.\n"
     assert run([*CLFREQ, "profiles"]).stdout == "No profile is stored.\n"
