@@ -90,13 +90,20 @@ class Shim:
             if period_s <= self._poll_s and not self._conditions.host_load:
                 looks_s = math.ceil(now_s / self._poll_s) * self._poll_s
                 before_s = max(looks_s - self._poll_s, self._looked_s)
-            else:  # slowed down or late, the looks have left the grid
+            else:
                 period_s = min(max(period_s, self._poll_s), self._slowest_poll_s)
-                period_s += lateness_s(self._conditions.load(now_s), self._random)
-                looks_s = now_s + self._random.random() * period_s
-                before_s = max(looks_s - period_s, self._looked_s)
+                before_s, looks_s = self._uneven_looks(now_s, period_s)
             self._looked_s, self._stamp_ns = looks_s, int((before_s + looks_s) * 5e8)
         return self._stamp_ns
+
+    def _uneven_looks(self, now_s: float, period_s: float) -> tuple[float, float]:
+        """The looks on either side of this moment, when each follows the last by a period and its own lateness."""
+        load = self._conditions.load(now_s)
+        earliest_s = now_s - (period_s + MOST_LATE_S * bool(load)) * (1 + self._random.random())
+        before_s = looks_s = max(self._looked_s, earliest_s)
+        while looks_s < now_s:
+            before_s, looks_s = looks_s, looks_s + period_s + lateness_s(load, self._random)
+        return before_s, looks_s
 
     def started(self, now_s: float, queue: int, slot: int, queued_s: float) -> None:
         if slot >= len(self._costs_ns):

@@ -134,8 +134,9 @@ class Planner:
 
     def _fit(self, turn: Turn, options: Options, present: Clocks) -> Mask:
         """The settings that may be chosen. The one in force needs no time to pay for its switch."""
-        switch_s = self._meter.timeline.switch_s
-        needed_s = np.full(len(options.cost), max(min(tuning.DWELL_S, turn.length_s), 2 * switch_s))
+        timeline = self._meter.timeline
+        least_s = max(min(tuning.DWELL_S, turn.length_s), 2 * timeline.switch_s, timeline.longest_switch_s)
+        needed_s = np.full(len(options.cost), least_s)
         needed_s[self._place.get(present, -1)] = tuning.LEAST_HOLD_S
         fit: Mask = options.allowed & (options.affordable_s >= needed_s)
         if self._is_coupled and self._budget:  # the others wait for the slowest, so time saved up here was lost there
@@ -160,7 +161,7 @@ class Planner:
         """The best setting, unless the last choice or the setting in force is nearly as good."""
         cost, held, in_force = options.cost, self._place[course.choice], self._place.get(present, -1)
         haste = tuning.HASTY_S / max(turn.lead.record.busy_s - course.chosen_at_s, tuning.REPLAN_S)
-        if fit[held] and cost[held] - cost[best] < tuning.WORTH_A_MOVE * max(haste, 1):
+        if fit[held] and cost[held] <= 1 and cost[held] - cost[best] < tuning.WORTH_A_MOVE * max(haste, 1):
             best = held
         switches_cost = 2 * STALL_S * (1 + options.price) / turn.length_s
         if fit[in_force] and cost[in_force] - cost[best] < switches_cost:
@@ -205,7 +206,7 @@ class Planner:
     def _check(self, turn: Turn, options: Options, course: Course, best: int) -> Plan | None:
         """Stock again, for a share of the time that follows the doubt about the comparison, and what stock forgoes."""
         record = turn.lead.record
-        if self._choices[best] == STOCK:
+        if self._choices[best] == course.choice == STOCK:
             return None
         comparison = record.measured.get(course.choice) or record.measured.get(self._choices[best])
         time = comparison and comparison.time(self._settings.limit_on == "gpu")
@@ -214,6 +215,9 @@ class Planner:
         most = min(max(tuning.CHECK_COST / max(1 - options.cost[best], 1e-6), least), most)
         least = tuning.LEAST_LIMITED_CHECK_SHARE if self._budget else tuning.LEAST_CHECK_SHARE
         share = max(min(tuning.CHECK_SHARE * (error / tuning.GOOD_ERROR) ** 2, most), least)
+        if comparison and comparison.energy:  # a saving that may be none at all
+            doubt = tuning.SURE_DEVIATIONS * comparison.energy.error / max(1 - options.energy[best], 1e-6)
+            share = max(share, most * min(doubt**2, 1))
         if turn.feedback is Feedback.BY_MEMORY:
             check_s = tuning.CHECK_S + MEMORY_LAG_S
         else:
@@ -241,7 +245,7 @@ class Planner:
 
     def _shortest_trial_s(self, turn: Turn) -> float:
         part_s = tuning.LEAST_PART * turn.launch_s if turn.feedback is Feedback.AT_THE_END else 0
-        return max(tuning.SHORTEST_TRIAL_S, self._meter.timeline.switch_s + tuning.EXIT_S, part_s)
+        return max(tuning.SHORTEST_TRIAL_S, self._meter.timeline.longest_switch_s + tuning.EXIT_S, part_s)
 
     def _probe(self, turn: Turn, options: Options, course: Course) -> Plan | None:
         """A GPU that often waits may be waiting for a host that would not notice a slower one. No model can tell."""

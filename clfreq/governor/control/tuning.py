@@ -63,5 +63,6 @@ CHECK_S = 0.22
 CHECK_SHARE, GOOD_ERROR = 0.015, 0.004  # the share of the time at stock, at this error; it goes with the error's square
 LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.007, 0.02  # under a limit, a change that hides must be found soon
 HIDDEN_CHANGE, HIDDEN_S = 0.1, 0.1  # a check is due when a change of this size could have cost this much unseen
+SURE_DEVIATIONS = 1.5  # a saving that is no more than this many errors gets the most checks
 CHECK_COST = 0.004  # of the cost at stock: the most that checks may forgo
 MOST_CHECK_SHARES = 0.025, 0.25  # but that allows at least the first share, and at most the second

@@ -75,6 +75,11 @@ class ClockSpace:
             self._longest_times[reference] = np.maximum(falls.max(axis=1), 1) ** STEEPEST
         return self._longest_times[reference]
 
+    def shortest_times(self, reference: Clocks) -> Floats:
+        """The same, at least: no work gains by a clock that has not risen."""
+        shortest: Floats = np.minimum(np.divide(reference, grid(self.table)).min(axis=1), 1) ** STEEPEST
+        return shortest
+
     def nearest_allowed(self, core_mhz: int, mem_mhz: int | None) -> Clocks:
         if not self.allowed.any():
             return STOCK

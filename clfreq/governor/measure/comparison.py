@@ -38,6 +38,7 @@ class Spent:
     busy_s: float = 0.0
     gaps_s: float = 0.0  # after that work
     awake_s: float = 0.0  # the part of the gaps that is too short for the GPU to rest in
+    interruptions: int = 0  # by other work
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class Comparer:
 
     def compare(self, setting: Clocks) -> Comparison | None:
         by_work = self._by_work(setting)
-        tells_the_same = by_work and self.awake_share < NO_GAPS and len(self.speeds.active_queues) == 1
+        busy_s = sum(spent.busy_s for spent in self.spent.values())
+        has_gaps = self.awake_share >= NO_GAPS or self.speeds.hiding_gaps_s > NO_GAPS * busy_s
+        tells_the_same = by_work and not has_gaps and len(self.speeds.active_queues) == 1
         if self.is_coupled or tells_the_same:
             return by_work
         by_progress = self._by_progress(setting, by_work.work if by_work else None)
@@ -117,18 +120,24 @@ class Comparer:
         if not ratios or len(ratios) < len(main) or not at_stock or not spent.busy_s or not at_stock.busy_s:
             return None
         slowest, wall_s = max(ratios), spent.busy_s + spent.gaps_s
-        # A host's load changes in ways that a few visits to stock can miss, and one long gap more or less is chance.
-        chance = max(self.longest_gap_s - FINE_GAP_S, 0) / min(wall_s, at_stock.busy_s + at_stock.gaps_s)
+        # A host's load changes in ways that a few visits to stock can miss.
+        chance = max(self._gaps_in_doubt(spent), self._gaps_in_doubt(at_stock))
         error = math.hypot(slowest.error * (1 + 1 / max(self.stock_visits, 1)), chance)
         mean = sum(ratio.value * gauge.work_s for ratio, gauge in zip(ratios, main, strict=True))
         mean /= sum(gauge.work_s for gauge in main)
         lost_s = wall_s * (1 - 1 / slowest.value)
         felt = max(1 / max(1 - lost_s / spent.busy_s, 1 / MOST_FELT), min(work.value, 1) if work else LEAST_FELT)
         felt_ratio = Ratio(felt, error * felt * wall_s / spent.busy_s / slowest.value)
-        work = work and Ratio(max(work.value, felt), work.error)
+        if work and felt > work.value and disagree(felt_ratio, work):  # the program cannot lose more than the GPU does
+            work = felt_ratio
         power = self.watts.ratio(self._as_spent(setting, spent), self._as_spent(STOCK, at_stock))
         used_w = self.watts.value(self._mixture(setting, 1, spent.awake_s / spent.busy_s))
         return Comparison(Signal.PROGRESS, felt_ratio, work, _product(power, Ratio(mean, error)), used_w)
+
+    def _gaps_in_doubt(self, spent: Spent) -> float:
+        """The share of the time. One long gap more or less is chance, and each interruption may have hidden one."""
+        doubt_s = (1 + spent.interruptions) * max(self.longest_gap_s - FINE_GAP_S, 0)
+        return doubt_s / (spent.busy_s + spent.gaps_s)
 
     def _at_stock(self) -> dict[Hashable, float]:
         return self._mixture(STOCK, 1, self.awake_share)

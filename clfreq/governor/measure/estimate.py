@@ -21,7 +21,8 @@ from clfreq.model.evidence import Evidence, Observation, Work
 ANALYSED = 0.7  # of a mix's time must have features for the mix to have any
 MAX_OBSERVED = 16  # settings that the model is given
 LEAST_NOISE = 0.001
-USELESS_POWER_ERROR = 0.12
+USELESS_ENERGY_ERROR = 0.12
+VAGUER = 1.3  # a time whose error is this many times its energy's is not divided into that
 SURER, MOVED = 1.3, 0.7  # the model is asked again when an error has changed by this factor, or a value by this of it
 
 
@@ -74,9 +75,7 @@ class Estimate:
 
     def curve(self, on_gpu_alone: bool) -> Curve:
         if on_gpu_alone not in self._curves:
-            observations = self._observations(on_gpu_alone)
-            evidence = replace(self.evidence, observations=observations, times_are_relative=not self.launch_s)
-            self._curves[on_gpu_alone] = self.space.predict(evidence, self.stock)
+            self._curves[on_gpu_alone] = self._fit(on_gpu_alone)
         return self._curves[on_gpu_alone]
 
     def ratios(self, setting: Clocks, on_gpu_alone: bool = False) -> tuple[Ratio, Ratio]:
@@ -85,23 +84,39 @@ class Estimate:
         time = Ratio(1 / curve.speedup.item(place), curve.speedup_sd.item(place))
         return time, Ratio(curve.energy.item(place), curve.energy_sd.item(place))
 
-    def _observations(self, on_gpu_alone: bool) -> list[Observation]:
-        """The model takes readings for independent, so what all the ratios' errors share is given to stock's."""
+    def _fit(self, on_gpu_alone: bool) -> Curve:
+        """The model multiplies a time by a power, so an energy is handed to it as those two.
+
+        Progress can tell an energy well and the time poorly. The power is then taken over the model's own time, or the
+        product would lose what is known.
+        """
         timed = {at: time for at, one in self.comparisons.items() if (time := one.time(on_gpu_alone))}
         times = dict(sorted(timed.items(), key=lambda item: item[1].error)[:MAX_OBSERVED])
-        powers = {}
-        for at, time in times.items():
-            if (energy := self.comparisons[at].energy) and energy.error < USELESS_POWER_ERROR:
-                error = math.sqrt(max(energy.error**2 - time.error**2, energy.error**2 / 4))
-                powers[at] = Ratio(energy.value / time.value, error)
-        stock_ms, found = 1e3 * (self.launch_s or 1), []
+        energies = {at: e for at in times if (e := self.comparisons[at].energy) and e.error < USELESS_ENERGY_ERROR}
+        vague = {at: energy for at, energy in energies.items() if times[at].error > VAGUER * energy.error}
+        if not vague:
+            return self._predict(times, energies)
+        by_times = self._predict(times, {})
+        for at, energy in vague.items():
+            times[at] = Ratio(1 / by_times.speedup.item(self.space.place(at, self.stock)), energy.error / 2)
+        return replace(self._predict(times, energies), speedup=by_times.speedup, speedup_sd=by_times.speedup_sd)
+
+    def _predict(self, times: Mapping[Clocks, Ratio], energies: Mapping[Clocks, Ratio]) -> Curve:
+        """The model takes readings for independent, so what all the ratios' errors share is given to stock's."""
+        stock_ms, observations = 1e3 * (self.launch_s or 1), []
         if times or self.launch_s:
-            for at, ratio in _with_stock(times, self.stock).items():
-                found.append(Observation(at, time_ms=stock_ms * ratio.value, noise=ratio.error))
+            for at, time in _with_stock(times, self.stock).items():
+                observations.append(Observation(at, time_ms=stock_ms * time.value, noise=time.error))
         if self.stock_w:
-            for at, ratio in _with_stock(powers, self.stock).items():
-                found.append(Observation(at, power_w=self.stock_w.value * ratio.value, noise=ratio.error))
-        return found
+            powers = {at: _power(energy, times[at]) for at, energy in energies.items()}
+            for at, power in _with_stock(powers, self.stock).items():
+                observations.append(Observation(at, power_w=self.stock_w.value * power.value, noise=power.error))
+        evidence = replace(self.evidence, observations=observations, times_are_relative=not self.launch_s)
+        return self.space.predict(evidence, self.stock)
+
+
+def _power(energy: Ratio, time: Ratio) -> Ratio:
+    return Ratio(energy.value / time.value, math.sqrt(max(energy.error**2 - time.error**2, energy.error**2 / 4)))
 
 
 def _with_stock(ratios: Mapping[Clocks, Ratio], stock: Clocks) -> dict[Clocks, Ratio]:

@@ -19,6 +19,8 @@ LONG_S = 0.05  # the energy counter can tell a launch of this length from its ne
 LONG_FROM, SHORT_FROM = 3.0, 0.5  # times LONG_S; in between a launch stays what it was, whatever the clocks do to it
 RECENT_WATCHES = 64
 JUMP, JUMP_S = 3.0, 0.005  # a duration that differs from the usual by this factor and this much replaces it
+PACE_PRIOR_S = 2 * POLL_S  # of launches at their usual pace, which steady a new setting's first few
+PACE_KEPT = 0.97  # from one watched launch to the next
 MOST_IMBALANCE = 3  # doublings of core time over memory time that make kinds of their own
 
 
@@ -45,6 +47,23 @@ class Mean:
     def add(self, seconds: float, count: float = 1) -> None:
         self.total_s += seconds
         self.count += count
+
+
+@dataclass
+class Pace:
+    """How much longer launches take at the present clocks than their recent means, which span earlier clocks too."""
+
+    since_s: float = -math.inf
+    _took_s: float = 0.0
+    _expected_s: float = 0.0
+
+    @property
+    def factor(self) -> float:
+        return (self._took_s + PACE_PRIOR_S) / (self._expected_s + PACE_PRIOR_S)
+
+    def watched(self, took_s: float, expected_s: float) -> None:
+        self._took_s = PACE_KEPT * self._took_s + took_s
+        self._expected_s = PACE_KEPT * self._expected_s + expected_s
 
 
 @dataclass(eq=False)

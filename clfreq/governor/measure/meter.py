@@ -134,7 +134,8 @@ class Meter:
                 launches = self.launches[event.process]
                 self._resumed(event.start_s)
                 self._held_s += event.held_s
-                self._queues.finished(event, launches[event.slot], [(launches[slot], n) for slot, n in event.bag])
+                bag = [(launches[slot], number) for slot, number in event.bag]
+                self._queues.finished(event, launches[event.slot], bag, self.timeline.changed_s)
             case events.Finished():
                 self._queues.abandon(now_s, event.process, event.queue)
             case events.Began():
@@ -285,7 +286,7 @@ class Meter:
         if is_alone and span.stretches:
             self._time(workload, span, setting)
         else:
-            record.speeds.interrupt()
+            record.interrupted(setting)
         record.compare_if_due(setting)
 
     def _book_work(self, workload: Workload, setting: Clocks, busy_s: float) -> None:
@@ -308,7 +309,7 @@ class Meter:
             return
         record, setting = self._booked
         if record is not following or until_s - from_s > PAUSE_S:
-            record.speeds.interrupt()
+            record.interrupted(setting)
         if until_s <= from_s:
             return
         is_pause, awake_until_s = until_s - from_s > PAUSE_S, min(until_s, from_s + AWAKE_S)

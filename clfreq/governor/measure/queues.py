@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from clfreq.governor.measure.events import Finished
-from clfreq.governor.measure.launches import LONG_S, TIMEABLE_S, Launch
+from clfreq.governor.measure.launches import LONG_S, TIMEABLE_S, Launch, Pace
 from clfreq.wire import shim
 
 Counts = Sequence[tuple[Launch, int]]
@@ -49,6 +49,7 @@ class Stretch:
     watched_s: float = 0.0
     load: float = 1.0  # the share of it in which the queue had work
     is_run: bool = False  # whether the queue never ran dry, so that its length is that of its launches
+    hides_gaps: bool = False  # whether its launches are too short to tell from the gaps, which then count as work
     given_s: float = 0.0  # to other queues
     mixed_s: float = 0.0  # of its time, already counted into the mix of a span
 
@@ -98,6 +99,7 @@ class Queues:
         self._swept_s = -math.inf
         self._lag_s = 0.0  # how late news comes, while queues are entangled
         self._entangled_until_s = -math.inf
+        self._pace = Pace()
         self._span: Span | None = None
         self._closed: list[Span] = []
 
@@ -118,11 +120,15 @@ class Queues:
         if not queue.running:  # on an out-of-order queue, the first stands for all
             queue.running = Stretch(key, max(at_s, queue.end_s), math.inf, ((launch, 1),))
 
-    def finished(self, event: Finished, launch: Launch, bag: Counts) -> None:
+    def finished(self, event: Finished, launch: Launch, bag: Counts, clocks_changed_s: float) -> None:
         key = event.process, event.queue
         queue = self._queues.setdefault(key, Queue())
         took_s = event.end_s - event.start_s
+        if self._pace.since_s < clocks_changed_s < event.end_s:
+            self._pace = Pace(clocks_changed_s)
         launch.watched(took_s)
+        if not launch.is_long:
+            self._pace.watched(took_s, launch.recent_s)
         self._note_lag(event, queue, bag)
         running = queue.running if queue.running and queue.running.last is launch else None
         if running and queue.is_swept:
@@ -135,15 +141,36 @@ class Queues:
             self._enter_later(stretch)
         else:
             if bag and launch.is_long:  # it is judged on its own
-                self._enter_later(_stretch(event, queue.end_s, bag, event.start_s, has_bag=True))
+                self._enter_later(self._stretch(event, queue.end_s, bag, event.start_s, has_bag=True))
                 bag, queue.end_s = (), event.start_s
-            stretch = _stretch(event, queue.end_s, (*bag, (launch, 1)), max(event.start_s, event.end_s), bool(bag))
+            end_s = max(event.start_s, event.end_s)
+            stretch = self._stretch(event, queue.end_s, (*bag, (launch, 1)), end_s, bool(bag))
             self._enter_later(stretch)
         stretch.watched, stretch.watched_s = launch, took_s
         if running:
             queue.running, queue.is_swept = None, False
         queue.end_s, queue.has_more = max(queue.end_s, event.end_s), event.more
         self.busy_until_s = max(self.busy_until_s, event.end_s)
+
+    def _stretch(self, event: Finished, previous_end_s: float, counts: Counts, end_s: float, has_bag: bool) -> Stretch:
+        """That of some launches which were over at ``end_s``, on a queue that had got to ``previous_end_s``."""
+        queue, launches = (event.process, event.queue), sum(number for _, number in counts)
+        never_ran_dry = event.queued_s <= previous_end_s <= end_s
+        if never_ran_dry and (has_bag or event.start_s - previous_end_s < SEAM_S):
+            return Stretch(queue, previous_end_s, end_s, counts, is_run=True)
+        if not has_bag:
+            return Stretch(queue, event.start_s, end_s, counts)
+        # The host fed the queue at its own pace, so there are gaps that nobody saw.
+        work_s, start_s = _work_s(counts), min(previous_end_s, end_s)
+        is_timeable = work_s >= TIMEABLE_S * launches
+        work_s *= self._pace.factor if is_timeable else 1
+        if (
+            event.queued_s - previous_end_s > UNWATCHED_S + SPAN_GAP_S
+        ):  # most ran before a gap, and are heard of only now
+            start_s = max(start_s, end_s - min(work_s, LATENCY_S if is_timeable else UNWATCHED_S))
+            start_s = min(start_s, event.start_s)
+        load = min(work_s / (end_s - start_s), 1) if is_timeable and end_s > start_s else 1.0
+        return Stretch(queue, start_s, end_s, counts, load=load, hides_gaps=not is_timeable)
 
     def _note_lag(self, event: Finished, queue: Queue, bag: Counts) -> None:
         """A launch that seems to have waited for longer than its own queue explains, while another queue was in use."""
@@ -283,21 +310,3 @@ class Queues:
 
 def _work_s(counts: Counts) -> float:
     return sum(number * launch.recent_s for launch, number in counts)
-
-
-def _stretch(event: Finished, previous_end_s: float, counts: Counts, end_s: float, has_bag: bool) -> Stretch:
-    """That of some launches which were over at ``end_s``, on a queue that had got to ``previous_end_s``."""
-    queue, launches = (event.process, event.queue), sum(number for _, number in counts)
-    never_ran_dry = event.queued_s <= previous_end_s <= end_s
-    if never_ran_dry and (has_bag or event.start_s - previous_end_s < SEAM_S):
-        return Stretch(queue, previous_end_s, end_s, counts, is_run=True)
-    if not has_bag:
-        return Stretch(queue, event.start_s, end_s, counts)
-    # The host fed the queue at its own pace, so there are gaps that nobody saw.
-    work_s, start_s = _work_s(counts), min(previous_end_s, end_s)
-    is_timeable = work_s >= TIMEABLE_S * launches
-    if event.queued_s - previous_end_s > UNWATCHED_S + SPAN_GAP_S:  # most ran before a gap, and are heard of only now
-        start_s = max(start_s, end_s - min(work_s, LATENCY_S if is_timeable else UNWATCHED_S))
-        start_s = min(start_s, event.start_s)
-    load = min(work_s / (end_s - start_s), 1) if is_timeable and end_s > start_s else 1.0
-    return Stretch(queue, start_s, end_s, counts, load=load)

@@ -139,7 +139,7 @@ class Record:
                 place = space.place(setting, self.stock)
                 at_least = time.value if time.error < WELL_MEASURED else time.value / (1 + time.error)
                 longest[place] = max(longest[place], at_least)
-            self._longest[on_gpu_alone] = longest
+            self._longest[on_gpu_alone] = np.maximum(longest, space.shortest_times(self.stock))
         return self._longest[on_gpu_alone]
 
     def reachable(self) -> Mask:
@@ -191,6 +191,11 @@ class Record:
         spent.awake_s += awake_s
         self.gaps_s += gap_s
         self.longest_gap_s = max(self.longest_gap_s, gap_s)
+
+    def interrupted(self, setting: Clocks) -> None:
+        """Something else has the GPU, so the time until each queue goes on is not this workload's."""
+        self.speeds.interrupt()
+        self.spent[setting].interruptions += 1
 
     def compare_if_due(self, setting: Clocks) -> None:
         busy_s, compared_s = self.spent[setting].busy_s, self._compared_s.get(setting, 0)

@@ -123,7 +123,7 @@ class Speeds:
         self.progress: dict[QueueId, QueueGauge] = {}
         self.memory = Rates(MEMORY_NOISE, MAX_SETTINGS)
         self.weights: dict[Launch, Weight] = {}
-        self.overlapped_s = self._until_s = self._busy_s = 0.0
+        self.overlapped_s = self.hiding_gaps_s = self._until_s = self._busy_s = 0.0
         self._timeline = timeline
         self._unit_weights: dict[Kind, float] = {}  # of a launch of size one
         self._reweigh_in_s = self._reweigh_every_s = FIRST_REWEIGHING_S
@@ -152,7 +152,6 @@ class Speeds:
         return any(suspect and self._until_s - suspect.at_s < DOUBT_S for suspect in suspects)
 
     def interrupt(self) -> None:
-        """Something else has the GPU, so the time until each queue goes on is not this workload's."""
         for gauge in self.progress.values():
             gauge.last = None
 
@@ -183,6 +182,8 @@ class Speeds:
         watched = stretch.watched
         if stretch.is_run:
             self.launches.add(work, stretch.busy_s, parts)
+        elif stretch.hides_gaps:
+            self.hiding_gaps_s += stretch.busy_s
         elif watched and watched.recent_s >= TIMEABLE_S:
             own = self._timeline.split(stretch.end_s - max(stretch.watched_s, 0), stretch.end_s)
             self.launches.add(Work(1, self.weights[watched].each_s), stretch.watched_s * stretch.own_share, own)

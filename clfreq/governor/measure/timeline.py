@@ -11,6 +11,7 @@ from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.clock_space import STOCK
 
 USUAL_SWITCH_S = 0.005  # until one has been timed
+UNTIMED_SWITCH_S = 0.3  # and what it may turn out to be
 STALL_S = 0.001  # of work that a switch is taken to cost, beyond its delay
 SHORTEST_SWITCH_S, LONGEST_SWITCH_S = 1e-4, 2.0
 LONGEST_SETTLING_S = 0.6  # after which a setting that moved no clock is taken to be in force
@@ -42,6 +43,11 @@ class Timeline:
     @property
     def is_settling(self) -> bool:
         return self.asked != self.in_force
+
+    @property
+    def longest_switch_s(self) -> float:
+        """What a slowdown limit has to reckon with."""
+        return self.switch_s if self._costs_s else UNTIMED_SWITCH_S
 
     def switched(self, asked_s: float, done_s: float, setting: Clocks) -> None:
         """The setter has returned. The clock may take longer."""
