@@ -174,13 +174,21 @@ class Governor:
         self.machine = machine
         self.job = Job(machine, programs.Programs(machine), env)
         self.counts: list[int] = []
+        self._unread: Delivery = []
+        self._naps_until_s = -math.inf
         self._process = self.job.join(1, self)
 
     @property
     def wake_s(self) -> float:
-        return min(self.job.due_s, self.machine.due_s)
+        return min(self.job.due_s, max(self._naps_until_s, -math.inf if self._unread else self.machine.due_s))
 
     def hear(self, messages: Delivery) -> None:
+        self._unread += messages
+        if self.machine.now_s() >= self._naps_until_s:
+            self.wake()
+
+    def wake(self) -> None:
+        messages, self._unread = self._unread, []
         for message, following in messages:
             if isinstance(message, shim.End):
                 for slot, launches in ((message.slot, 1), *message.bag):
@@ -188,18 +196,17 @@ class Governor:
             elif isinstance(message, shim.Slot):
                 self.counts.append(0)
             self.job.handle(self._process, message, following)
-        self.job.turn()
-
-    def wake(self) -> None:
         self.machine.collect()
         self.job.collect_analyses()
         self.job.turn()
+        self._naps_until_s = self.machine.now_s() + min((gpu.loop.nap_s for gpu in self.job.gpus.values()), default=0)
 
     def send(self, answer: shim.Answer, rest: object = "") -> None:
         if answer is not shim.Answer.GO:
             raise RuntimeError(f"the governor answered {answer.value} {rest}")
 
     def report(self) -> dict[str, Any]:
+        self.wake()
         report = summarise(self.job, self.machine.now_s())
         self.job.save_profiles(wait=True)
         return report

@@ -75,6 +75,11 @@ class DeviceLoop:
         """Whether all that was posted has reached the keeper."""
         return self.due_s > -math.inf and self.lease.meets(self.decision.wish)
 
+    @property
+    def nap_s(self) -> float:
+        """For how long nothing need be posted, unless a turn is due sooner."""
+        return self.decision.nap_s if self.is_in_line else 0.0
+
     def post(self, event: Event) -> None:
         self._inbox.append(event)
         if not self._is_routine(event):

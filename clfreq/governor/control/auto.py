@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from clfreq.core.settings import Settings
 from clfreq.governor.control import tuning
 from clfreq.governor.control.budget import Budget, limit_of
-from clfreq.governor.control.choice import release_in_s
+from clfreq.governor.control.choice import nap_s, release_in_s
 from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
 from clfreq.governor.control.lookahead import Lookahead
 from clfreq.governor.control.planner import Plan, Planner
@@ -53,16 +53,24 @@ class Auto:
         if release_in_s(meter) <= 0 and not (self._serving and meter.timeline.is_settling):
             self._serving = None
             return Decision(NO_LEASE, Reason.IDLE)
-        if meter.workload and not meter.timeline.is_settling:
+        if meter.workload and not meter.timeline.is_settling and not self._goes_on(now_s):
             self._serve(now_s)
         if not (serving := self._serving):
             return Decision(STOCK, Reason.STARTING, now_s + tuning.TICK_S)
-        plan, wake_s = serving.plan, self._wake_s(serving, now_s)
-        return Decision(plan.setting, plan.reason, wake_s, tuple(serving.turn.members), in_hand_s=serving.in_hand_s)
+        plan, wake_s, serves = serving.plan, self._wake_s(serving, now_s), tuple(serving.turn.members)
+        return Decision(plan.setting, plan.reason, wake_s, serves, in_hand_s=serving.in_hand_s, nap_s=nap_s(meter))
+
+    def _goes_on(self, now_s: float) -> bool:
+        """Whether the plan is for the phase that is running, with no end in sight, and nothing calls for a new one."""
+        serving, workload = self._serving, self._meter.workload
+        if not (serving and workload and workload.is_phase and workload.record is serving.record):
+            return False
+        is_due = now_s >= min(serving.due_s, serving.deadline_s) or self._has_learned(serving)
+        return not is_due and workload not in self._meter.history.habits
 
     def _wake_s(self, serving: Serving, now_s: float) -> float:
         is_steady = serving.turn.lead is self._meter.workload and not serving.is_measuring
-        tick_s = now_s + (tuning.STEADY_TICK_S if is_steady else tuning.TICK_S)
+        tick_s = now_s + (tuning.STEADY_TICK_S if is_steady else max(tuning.TICK_S, nap_s(self._meter)))
         moments_s = serving.deadline_s, serving.due_s, self._turns.look_again_s, now_s + release_in_s(self._meter)
         return min(tick_s, min((at_s for at_s in moments_s if at_s > now_s), default=math.inf))
 
@@ -109,8 +117,13 @@ class Auto:
         plan = self._planner.plan(turn, meter.timeline.asked, in_hand_s or 0.0, may_measure and not meter.is_shared)
         is_watched = not (meter.is_shared or plan.at_least_s or turn.feedback is Feedback.AT_THE_END)
         is_measuring = is_watched and not turn.has_measured(plan.setting)
-        lasts_s = plan.at_least_s or (tuning.MEASURING_REPLAN_S if is_measuring else tuning.REPLAN_S)
+        lasts_s = plan.at_least_s or (tuning.MEASURING_REPLAN_S if is_measuring else self._replan_s(turn, plan))
         if turn.feedback is Feedback.MAYBE_NEVER:
             lasts_s = tuning.TICK_S
         record, due_s, deadline_s = turn.lead.record, now_s + lasts_s, now_s + plan.at_most_s
         self._serving = Serving(turn, record, record.estimate, plan, is_measuring, due_s, deadline_s, in_hand_s)
+
+    def _replan_s(self, turn: Turn, plan: Plan) -> float:
+        is_settled = turn.lead.is_phase and not plan.reason.is_passing
+        known_s = min(self._meter.history.lasted_s(turn.lead), turn.lead.record.busy_s) if is_settled else 0
+        return min(max(tuning.REPLAN_S, tuning.REPLAN_SHARE * known_s), tuning.LONGEST_REPLAN_S)

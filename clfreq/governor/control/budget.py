@@ -14,6 +14,7 @@ import numpy as np
 from clfreq.core.clocks import Clocks
 from clfreq.core.policy import Policy
 from clfreq.governor.control import tuning
+from clfreq.governor.control.choice import nap_s
 from clfreq.governor.measure.account import Account
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.events import Configured
@@ -115,7 +116,7 @@ class Budget:
     @property
     def reaction_s(self) -> float:
         """From the start of other work until the clocks have followed it."""
-        return tuning.REACTION_SWITCHES * self._meter.timeline.switch_s + LATENCY_S
+        return tuning.REACTION_SWITCHES * self._meter.timeline.switch_s + LATENCY_S + nap_s(self._meter)
 
     def prospects(self, longest: Floats, steepest: Floats) -> Prospects:
         """``longest`` is the most that the present work's time can be against stock, and ``steepest`` that of any work.

@@ -25,6 +25,13 @@ def policy_choice(record: Record, curve: Curve, settings: Settings) -> Clocks:
     return STOCK if pair == curve.table.stock else pair
 
 
+def nap_s(meter: Meter) -> float:
+    """Waking is most of what the governor costs. Short kernels would wake it all the time, to say that they go on."""
+    if not meter.workload or not meter.workload.is_phase or meter.timeline.is_settling:
+        return 0.0
+    return min(tuning.NAP_SHARE * meter.history.lasted_s(meter.workload), tuning.LONGEST_NAP_S)
+
+
 def release_in_s(meter: Meter) -> float:
     """The idle time that is left until the lease is given back."""
     asked, patience_s = meter.timeline.asked, tuning.SHORTEST_IDLE_S

@@ -85,6 +85,7 @@ class Decision:
     serves: tuple[Workload, ...] = ()  # whom the clocks are for, the main one first
     advice: Clocks | None = None  # what would be wished for, by a controller that may not
     in_hand_s: float | None = None  # of the slowdown that the limit allows
+    nap_s: float = 0.0  # for which even news of other work may go unheard
 
 
 class Controller(Protocol):

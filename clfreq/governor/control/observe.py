@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from clfreq.core.settings import Settings
 from clfreq.governor.control import tuning
-from clfreq.governor.control.choice import policy_choice, release_in_s
+from clfreq.governor.control.choice import nap_s, policy_choice, release_in_s
 from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.estimate import Estimate
@@ -29,4 +29,4 @@ class Observe:
         if (estimate := workload.record.estimate) is not self._advised_on:
             self._advised_on = estimate
             self._advice = policy_choice(workload.record, estimate.curve(False), self._settings)
-        return Decision(NO_LEASE, Reason.OBSERVING, wake_s, (workload,), self._advice)
+        return Decision(NO_LEASE, Reason.OBSERVING, wake_s, (workload,), self._advice, nap_s=nap_s(self._meter))

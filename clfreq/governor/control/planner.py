@@ -208,7 +208,8 @@ class Planner:
         record = turn.lead.record
         if self._choices[best] == course.choice == STOCK:
             return None
-        comparison = record.measured.get(course.choice) or record.measured.get(self._choices[best])
+        comparisons = record.comparisons
+        comparison = comparisons.get(course.choice) or comparisons.get(self._choices[best])
         time = comparison and comparison.time(self._settings.limit_on == "gpu")
         error = max(time.error, comparison.energy.error / 2 if comparison.energy else 0) if comparison and time else 1
         least, most = tuning.MOST_CHECK_SHARES
@@ -225,8 +226,8 @@ class Planner:
         away_s = min(record.since_stock_s, record.away_s - course.checked_at_s)
         due_s = check_s * (1 - share) / share * turn.members[turn.lead]
         # A cold start, or a change that came just as a new setting did, is mistaken for that setting's effect.
-        hidden_s = tuning.HIDDEN_CHANGE * min(record.unverified_s, away_s)
-        is_exposed = self._budget and hidden_s > max(options.in_hand_s, 0) + tuning.HIDDEN_S and away_s > 4 * check_s
+        covered_s = max(options.in_hand_s, 0) + tuning.HIDDEN_S
+        is_exposed = self._budget and away_s > 4 * check_s and record.unseen_loss_s(tuning.HIDDEN_CHANGE) > covered_s
         if away_s < due_s and not is_exposed:
             return None
         course.checked_at_s = record.away_s

@@ -4,6 +4,8 @@
 TICK_S = 0.05  # while something is being measured, or a turn may end
 STEADY_TICK_S = 0.2
 REPLAN_S, MEASURING_REPLAN_S = 0.4, 0.2  # or sooner, when a measurement comes in
+REPLAN_SHARE, LONGEST_REPLAN_S = 0.08, 2.0  # a choice stands for this share of the time that its turn has lasted
+NAP_SHARE, LONGEST_NAP_S = 0.02, 0.1  # and news of other work may wait for this share of it
 
 # Giving the lease back. A GPU that idles at a high lock draws more than one that may rest.
 IDLE_S, IDLE_AT_HIGH_CLOCK_S = 0.4, 0.25
@@ -60,9 +62,9 @@ LOWEST_PROBE = 0.75
 
 # Measuring stock again.
 CHECK_S = 0.22
-CHECK_SHARE, GOOD_ERROR = 0.015, 0.004  # the share of the time at stock, at this error; it goes with the error's square
-LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.007, 0.02  # under a limit, a change that hides must be found soon
+CHECK_SHARE, GOOD_ERROR = 0.01, 0.004  # the share of the time at stock, at this error; it goes with the error's square
+LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.005, 0.01  # under a limit, a change that hides must be found soon
 HIDDEN_CHANGE, HIDDEN_S = 0.1, 0.1  # a check is due when a change of this size could have cost this much unseen
 SURE_DEVIATIONS = 1.5  # a saving that is no more than this many errors gets the most checks
-CHECK_COST = 0.004  # of the cost at stock: the most that checks may forgo
-MOST_CHECK_SHARES = 0.025, 0.25  # but that allows at least the first share, and at most the second
+CHECK_COST = 0.003  # of the cost at stock: the most that checks may forgo
+MOST_CHECK_SHARES = 0.02, 0.25  # but that allows at least the first share, and at most the second

@@ -18,7 +18,7 @@ NO_GAPS = 0.01  # of the work; with fewer, one queue's progress is its launches'
 MAIN_QUEUE = 0.1  # of the work; the job may be waiting for any queue that does this much
 DISAGREE_DEVIATIONS, DISAGREE = 2.5, 0.005  # two signals disagree if they differ by both of these together
 SURER = 0.7  # progress replaces a signal that agrees with it only if its error is this much smaller
-COARSE = 0.04  # launches that are timed no better than this also misjudge the time that the GPU was busy
+TELLS_QUEUES_APART = 0.02  # an error of progress below this
 FINE_GAP_S = 0.02  # a reading holds so many shorter gaps that its noise shows them
 LEAST_FELT, MOST_FELT = 0.7, 20.0  # beyond these, progress shows something other than the clocks
 PACED_AFTER_VISITS = 3  # to stock, before progress is believed to say that slower launches cost less than they seem to
@@ -84,11 +84,12 @@ class Comparer:
         by_progress = self._by_progress(setting, by_work.work if by_work else None)
         if not by_work or not by_progress:
             return by_work or by_progress
-        if not disagree(by_work.felt, by_progress.felt):
-            is_surer = by_progress.felt.error < SURER * by_work.felt.error
-            return by_progress if is_surer or by_work.felt.error > COARSE else by_work
         is_slower = by_progress.felt.value > by_work.felt.value
-        return by_progress if is_slower or self.stock_visits >= PACED_AFTER_VISITS else by_work
+        if disagree(by_work.felt, by_progress.felt):
+            return by_progress if is_slower or self.stock_visits >= PACED_AFTER_VISITS else by_work
+        if is_slower and len(self.speeds.active_queues) > 1 and by_progress.felt.error < TELLS_QUEUES_APART:
+            return by_progress  # launches give only the queues' average
+        return by_progress if by_progress.felt.error < SURER * by_work.felt.error else by_work
 
     def _by_work(self, setting: Clocks) -> Comparison | None:
         """The gaps are taken to stay as long as they are."""

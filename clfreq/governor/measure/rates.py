@@ -18,7 +18,7 @@ Shares = Mapping[Any, float]  # by the key of each rate
 
 UNKNOWN_VARIANCE = 2e3  # of a new rate, against that of one reading
 FIRST_GUESS_READINGS = 2  # what the guess at the scatter counts for
-SCATTER_READINGS = 200  # how many are remembered
+SCATTER_READINGS = 60  # how many are remembered
 DRIFT_READINGS = 4  # the level holds for at least this many
 LONGEST_ABSENCE_S = 20.0  # the level drifts no further
 SURPRISE_DEVIATIONS = 3.5

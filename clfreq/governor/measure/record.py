@@ -61,12 +61,11 @@ class Record:
         self.stock_visits = 0
         self.away_s = self.since_stock_s = 0.0  # busy at other settings: in all, and since the last visit to stock
         self.unchecked_s = 0.0  # the same, between the last two visits
-        self.unverified_s = 0.0  # the same, at settings that are new since the last visit
         self.busy_s = self.gaps_s = self.longest_gap_s = 0.0
         self.memory_utilisation = 0.0
         self._shared, self._example, self._stock = shared, dict(example), stock
         self._visit_s = 0.0
-        self._verified: set[Clocks] = set()
+        self._unverified_s: dict[Clocks, float] = {}  # at settings that are new since the last visit to stock
         self._compared_s: dict[Clocks, float] = {}
         self._grown: list[Clocks] = []  # before the last comparison
         self._is_confirmed = False  # whether a launch at stock has taken just as long as was remembered
@@ -132,15 +131,31 @@ class Record:
             space = self._shared.space
             trusted = self.comparisons if self._is_confirmed and self.remembered else self.measured
             times = {at: time for at, one in trusted.items() if (time := one.time(on_gpu_alone))}
-            longest = space.longest_times(self.stock).copy()
+            longest, shortest = space.longest_times(self.stock).copy(), space.shortest_times(self.stock)
             for setting, time in times.items():
-                np.minimum(longest, _with_margin(time) * space.longest_times(setting), out=longest)
+                possible = Ratio(max(time.value, shortest.item(space.place(setting, self.stock))), time.error)
+                np.minimum(longest, _with_margin(possible) * space.longest_times(setting), out=longest)
             for setting, time in times.items():
                 place = space.place(setting, self.stock)
                 at_least = time.value if time.error < WELL_MEASURED else time.value / (1 + time.error)
                 longest[place] = max(longest[place], at_least)
-            self._longest[on_gpu_alone] = np.maximum(longest, space.shortest_times(self.stock))
+            self._longest[on_gpu_alone] = np.maximum(longest, shortest)
         return self._longest[on_gpu_alone]
+
+    def unseen_loss_s(self, change: float) -> float:
+        """What new settings may have lost beyond their measured times, had the work got this much quicker just then.
+
+        A setting that is close to a proven one, or as slow as its clocks can make it, leaves little room for that.
+        """
+        space, loss_s = self._shared.space, 0.0
+        proven = {at: one.felt.value for at, one in self.measured.items() if at not in self._unverified_s}
+        proven |= {at: one.felt.value for at, one in self.remembered.items()} | {self.stock: 1.0}
+        for setting in self._unverified_s.keys() & self.measured.keys():
+            place = space.place(setting, self.stock)
+            longest = min(time * space.longest_times(at).item(place) for at, time in proven.items())
+            room = longest / self.measured[setting].felt.value - 1
+            loss_s += self._unverified_s[setting] * min(max(room, 0), change)
+        return loss_s
 
     def reachable(self) -> Mask:
         """A clock that a power cap or the driver did not let the GPU reach is not asked for again."""
@@ -171,17 +186,18 @@ class Record:
             self.compare(anew=True)
 
     def worked(self, setting: Clocks, busy_s: float) -> None:
+        if setting in self._unverified_s or (setting != STOCK and setting not in self.spent):
+            self._unverified_s[setting] = self._unverified_s.get(setting, 0) + busy_s
         self.spent.setdefault(setting, Spent()).busy_s += busy_s
         self.busy_s += busy_s
         if setting != STOCK:
             self.away_s += busy_s
             self.since_stock_s += busy_s
-            self.unverified_s += busy_s if setting not in self._verified else 0
             self._visit_s = 0.0
             return
         if self._visit_s < VISIT_S <= self._visit_s + busy_s:
             self.stock_visits += 1
-            self._verified, self.unverified_s = set(self.spent), 0.0
+            self._unverified_s = {}
             self.unchecked_s, self.since_stock_s = self.since_stock_s, 0.0
         self._visit_s += busy_s
 
