@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from clfreq.core.settings import Settings
 from clfreq.governor.control import tuning
 from clfreq.governor.control.budget import Budget, limit_of
+from clfreq.governor.control.candidates import Plan
 from clfreq.governor.control.choice import nap_s, release_in_s
 from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
 from clfreq.governor.control.lookahead import Lookahead
-from clfreq.governor.control.planner import Plan, Planner
+from clfreq.governor.control.planner import Planner
 from clfreq.governor.control.turns import Feedback, Turn, Turns
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.estimate import Estimate
@@ -111,19 +112,14 @@ class Auto:
         meter = self._meter
         if turn.feedback is Feedback.MAYBE_NEVER and turn.running:
             patience_s = max(tuning.FIRST_LAUNCH_S, tuning.FIRST_LAUNCH_SWITCHES * meter.timeline.switch_s)
-            is_remembered = turn.lead.record.remembered and not self._budget
+            is_remembered = turn.lead.record.remembered
             may_measure = may_measure and not is_remembered and now_s - turn.running.start_s < patience_s
         in_hand_s = self._budget.in_hand_s(now_s) if self._budget else None
-        plan = self._planner.plan(turn, meter.timeline.asked, in_hand_s or 0.0, may_measure and not meter.is_shared)
-        is_watched = not (meter.is_shared or plan.at_least_s or turn.feedback is Feedback.AT_THE_END)
+        plan = self._planner.plan(turn, in_hand_s or 0.0, may_measure and not meter.is_shared)
+        is_watched = not (meter.is_shared or plan.reason is Reason.CHECKING or turn.feedback is Feedback.AT_THE_END)
         is_measuring = is_watched and not turn.has_measured(plan.setting)
-        lasts_s = plan.at_least_s or (tuning.MEASURING_REPLAN_S if is_measuring else self._replan_s(turn, plan))
+        lasts_s = tuning.MEASURING_REPLAN_S if is_measuring else plan.stands_s
         if turn.feedback is Feedback.MAYBE_NEVER:
             lasts_s = tuning.TICK_S
         record, due_s, deadline_s = turn.lead.record, now_s + lasts_s, now_s + plan.at_most_s
         self._serving = Serving(turn, record, record.estimate, plan, is_measuring, due_s, deadline_s, in_hand_s)
-
-    def _replan_s(self, turn: Turn, plan: Plan) -> float:
-        is_settled = turn.lead.is_phase and not plan.reason.is_passing
-        known_s = min(self._meter.history.lasted_s(turn.lead), turn.lead.record.busy_s) if is_settled else 0
-        return min(max(tuning.REPLAN_S, tuning.REPLAN_SHARE * known_s), tuning.LONGEST_REPLAN_S)

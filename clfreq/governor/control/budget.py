@@ -6,6 +6,7 @@ never measured is all that its clocks have fallen. What a measurement then rules
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ class Balance:
 
     @property
     def total_s(self) -> float:
-        return self.sure_s + float(self.away.total())
+        earned_s, margin_squared = (np.zeros(2) + self.away.total()).tolist()
+        return float(self.sure_s + earned_s - math.sqrt(margin_squared))
 
 
 class Prospects(NamedTuple):
@@ -62,15 +64,33 @@ class Budget:
         self.limit = tuning.AIM * limit
         self.gaps_earn = not on_gpu_alone and not is_coupled
         self.since_pause_s = 0.0
-        self._meter, self._on_gpu_alone = meter, on_gpu_alone
+        self.on_gpu_alone, self._meter = on_gpu_alone, meter
         self._overdraft_s = tuning.OVERDRAFT_S * (tuning.COUPLED_SHARE if is_coupled else 1) if limit else 0.0
         # A pause voids what was saved up, but not a debt, so the lesser of the two counts.
         self._whole_run, self._since_pause = Balance(Account(self._value)), Balance(Account(self._value))
 
-    def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> float:
-        longest, space = record.longest_times(self._on_gpu_alone), self._meter.space
-        times = (longest.item(space.place(setting, record.stock)) for setting in seconds)
-        return sum(busy_s * ((1 + self.limit) / time - 1) for busy_s, time in zip(seconds.values(), times, strict=True))
+    def _earned_s(self, busy_s: float, time: float) -> float:
+        """By work that takes ``time`` times as long as at stock. It is negative beyond the limit."""
+        return busy_s * ((1 + self.limit) / time - 1)
+
+    def _least_earned_s(self, record: Record, setting: Clocks, busy_s: float) -> float:
+        longest = record.longest_times(self.on_gpu_alone).item(self._meter.space.place(setting, record.stock))
+        return self._earned_s(busy_s, longest)
+
+    def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> Floats:
+        """The seconds earned, and the square of the margin for their errors.
+
+        Errors of separate workloads partly cancel. Those of one workload's settings have that of stock in common.
+        """
+        total_s, margins_s = 0.0, []
+        for setting, busy_s in seconds.items():
+            earned_s = least_s = self._least_earned_s(record, setting, busy_s)
+            found = record.measured.get(setting)
+            if found and (time := found.time(self.on_gpu_alone)) and time.error < tuning.POOLED_ERROR:
+                earned_s = max(self._earned_s(busy_s, time.value), least_s)
+            total_s += earned_s
+            margins_s.append(earned_s - least_s)
+        return np.array([total_s, (sum(margins_s) ** 2 + math.hypot(*margins_s) ** 2) / 2])
 
     def book(self, news: Iterable[object]) -> None:
         for booking in news:
@@ -96,21 +116,20 @@ class Budget:
 
     def in_hand_s(self, now_s: float) -> float:
         """Counting the work that the meter has yet to book as that of whoever is running."""
-        meter, unbooked = self._meter, dict[Clocks, float]()
+        meter, unbooked_s = self._meter, 0.0
         until_s = now_s - max(meter.idle_s - LATENCY_S, 0)
         if meter.workload and until_s > meter.unbooked_from_s:
             for setting, from_s, to_s in meter.timeline.split(meter.unbooked_from_s, until_s):
                 if setting != STOCK:
-                    unbooked[setting] = unbooked.get(setting, 0) + to_s - from_s
-        unbooked_s = min(self._value(meter.workload.record, unbooked), 0) if meter.workload and unbooked else 0
-        return min(self._whole_run.total_s, self._since_pause.total_s) + unbooked_s
+                    unbooked_s += self._least_earned_s(meter.workload.record, setting, to_s - from_s)
+        return min(self._whole_run.total_s, self._since_pause.total_s) + min(unbooked_s, 0)
 
     def is_running_out(self, record: Record, now_s: float) -> bool:
         """Whether work that the clocks were not chosen for has left no more in hand than leaving them will cost."""
         timeline = self._meter.timeline
         if timeline.asked == STOCK:
             return False
-        drain = -self._value(record, {timeline.asked: 1.0})
+        drain = -self._least_earned_s(record, timeline.asked, 1.0)
         return drain > 0 and self.in_hand_s(now_s) + self._overdraft_s < drain * (timeline.switch_s + tuning.TICK_S)
 
     @property

@@ -48,6 +48,7 @@ class Outlooks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: WeakKeyDictionary[Record, Outlook] = WeakKeyDictionary()
+        self._needed_s: WeakKeyDictionary[Record, float] = WeakKeyDictionary()
 
     def of(self, record: Record) -> Outlook:
         outlook = self._known.get(record)
@@ -71,9 +72,13 @@ class Outlooks:
         return np.column_stack((rows, (stock_w, 0, 0, 0)))
 
     def price_w(
-        self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float, cushion_s: float
+        self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float, needed_s: float
     ) -> float:
-        """At which the recent workloads spend what they earn, and by and by what is in hand beyond a cushion."""
+        """At which the recent workloads spend what they earn, and by and by what is in hand beyond a cushion.
+
+        ``needed_s`` is the least in hand with which the served one may have the setting that it wants.
+        """
+        self._needed_s[served.record] = needed_s
         lost_s = np.zeros(len(PRICES_W))
         recent = {**history.recent, served: history.recent.get(served) or tuning.DWELL_S}
         for workload, seconds in recent.items():
@@ -81,8 +86,9 @@ class Outlooks:
                 lost_s += seconds * outlook.slowdowns
         over_s = tuning.SPEND_OVER_SHARE * budget.since_pause_s
         over_s = min(max(over_s, tuning.SPEND_OVER_S), tuning.LONGEST_SPEND_OVER_S)
-        if len(recent) > 1:
-            cushion_s = max(cushion_s, tuning.CUSHION * budget.reaction_s)
+        main = (one for one, seconds in recent.items() if seconds > tuning.MAIN_WORKLOAD * sum(recent.values()))
+        cushion_s = max([needed_s, *(self._needed_s.get(one.record, needed_s) for one in main)]) + tuning.CUSHION_S
+        cushion_s = max(cushion_s, tuning.CUSHION * budget.reaction_s if len(recent) > 1 else 0)
         extra = (in_hand_s - cushion_s) / over_s
         earning_s = sum(recent.values()) + (history.recent_gaps_s if budget.gaps_earn else 0)
         allowed_s = (budget.limit + extra) * earning_s

@@ -5,7 +5,8 @@ TICK_S = 0.05  # while something is being measured, or a turn may end
 STEADY_TICK_S = 0.2
 REPLAN_S, MEASURING_REPLAN_S = 0.4, 0.2  # or sooner, when a measurement comes in
 REPLAN_SHARE, LONGEST_REPLAN_S = 0.08, 2.0  # a choice stands for this share of the time that its turn has lasted
-NAP_SHARE, LONGEST_NAP_S = 0.02, 0.1  # and news of other work may wait for this share of it
+REPLAN_IN_HAND_S = 0.02  # but no longer than it takes to earn or to spend this much
+NAP_SHARE, LONGEST_NAP_S = 0.02, 0.1  # news of other work may wait for this share of a turn so far
 
 # Giving the lease back. A GPU that idles at a high lock draws more than one that may rest.
 IDLE_S, IDLE_AT_HIGH_CLOCK_S = 0.4, 0.25
@@ -17,17 +18,18 @@ USUAL_GAP = 1.3  # a gap that is no more than this many times the longest so far
 OWN_SWITCHES = 3  # a turn with clocks of its own lasts for this many switches
 OUTSTAYED = 2.0  # a turn that is this many times its usual length is not expected to end
 FIRST_LAUNCH_S, FIRST_LAUNCH_SWITCHES = 0.33, 10  # after both, a launch may be the only one, and gets predicted clocks
-CONFIRMING_S = 3.0  # under a limit, a first launch that is remembered as shorter than this runs at stock
 SLOW_FEEDBACK_S = 0.25  # a launch this long is planned for once, since its speed shows only at its end
 MEMORY_FEEDBACK_S = 1.5  # unless it is this long, and its memory utilisation shows its speed as it goes
 
 # The budget.
 AIM = 0.99  # of the limit
 OVERDRAFT_S = 0.08  # of the 0.1 s that the limit leaves for trials and surprises
+POOLED_ERROR = 0.03  # margins for smaller errors are added as independent ones are
 COUPLED_SHARE = 0.5  # of that, for a GPU whose delays add to those of others
 REACTION_SWITCHES = 1.25  # one may be under way when another is needed
 CUSHION = 0.3  # of the time that it takes to react is kept in hand, where workloads take turns
-CUSHION_S = 0.03  # beyond what the best setting needs
+CUSHION_S = 0.05  # beyond what the best settings of the main workloads need
+MAIN_WORKLOAD = 0.15  # of the recent time
 SPEND_OVER_S, LONGEST_SPEND_OVER_S = 3.0, 20.0  # time in hand is spent, and a debt repaid, over this long
 SPEND_OVER_SHARE = 0.125  # or this share of the run, between the two
 LEAST_HOLD_S = 0.05  # a setting is left when it is affordable for less
@@ -37,7 +39,7 @@ DWELL_S = 0.4  # a move must be affordable for this long
 # The price of time, as shares of the power at stock.
 LEAST_PRICE = 0.01
 COUPLED_PRICE = 0.1  # a rank's time also costs the others' wait
-TIE_BREAK, MOST_TIE_BREAK = 4.0, 0.3  # how strongly time in hand lowers the price, so that two settings take turns
+TIE_BREAK, MOST_TIE_BREAK = 2.0, 0.2  # how strongly time in hand lowers the price, so that two settings take turns
 
 # Choosing, in shares of the cost at stock.
 WORTH_LEAVING_STOCK = 0.006
@@ -49,9 +51,11 @@ HELD_BACK = 0.01  # the limit is named as the reason if it costs this much
 WORTH_A_TRIAL = 0.003  # of the work to come
 FUTURE_S = 5.0  # work is expected to go on for as long again as it has, and this much more
 FIRST_TRIALS, TRIALS_PER_DOUBLING = 2, 1.5  # of the time that the work has lasted
+REMEMBERED_TRIAL = 0.5  # what each remembered setting counts for among those
 SHORTEST_TRIAL_S = 0.11  # the budget may cut one this short, which is enough to rule out the worst
 TRIAL_LAG_S = 0.1  # from the end of a trial's work until its readings are in
 PART_TRIAL_S, PART_TRIAL_SHARE = 0.4, 0.3  # a trial takes no more of a long launch than the greater of these
+SLOWEST_WHOLE_TRIAL = 1.5  # a trial of a whole launch is cut at this many times its time at stock
 LEAST_PART = 0.25  # of a long launch; a shorter trial is lost in the launch's noise
 LOWEST_TRIAL = 0.3  # of the stock core clock
 LONG_TAILS = 1.5  # the model's errors are this much wider than its deviations say
@@ -59,12 +63,15 @@ WIDEST_DOUBT = 0.4
 OPEN_DEVIATIONS = 2.0  # a trial goes on while it is within this many of the best
 PROBE_BELOW, PROBE_AFTER_S = 0.9, 0.3  # a GPU that is busy for less of the time is tried at that share of its clock
 LOWEST_PROBE = 0.75
+WASTE_S, WASTE_SHARE = 0.2, 0.002  # nothing is tried while the job has lost the energy of this long and this share
 
 # Measuring stock again.
 CHECK_S = 0.22
 CHECK_SHARE, GOOD_ERROR = 0.01, 0.004  # the share of the time at stock, at this error; it goes with the error's square
 LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.005, 0.01  # under a limit, a change that hides must be found soon
 HIDDEN_CHANGE, HIDDEN_S = 0.1, 0.1  # a check is due when a change of this size could have cost this much unseen
+FIRST_CHECK_SHARE = 0.04  # while the comparison is only remembered
+CHECKS_APART = 4  # times their length, at least
 SURE_DEVIATIONS = 1.5  # a saving that is no more than this many errors gets the most checks
 CHECK_COST = 0.003  # of the cost at stock: the most that checks may forgo
 MOST_CHECK_SHARES = 0.02, 0.25  # but that allows at least the first share, and at most the second

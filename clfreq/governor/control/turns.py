@@ -45,6 +45,11 @@ class Turn:
     def lead(self) -> Workload:
         return next(iter(self.members))
 
+    def shares_with_spill(self) -> dict[Workload, float]:
+        """Of all the time for which its clocks will hold."""
+        shares = {**self.spill, **self.members}
+        return {one: share / sum(shares.values()) for one, share in shares.items()}
+
     def has_measured(self, setting: Clocks) -> bool:
         if len(self.members) > 1:  # their powers cannot be told apart, but it is their sum that decides
             timed_s = [one.record.speeds.timed_s(setting) for one in self.members]

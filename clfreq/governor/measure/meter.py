@@ -188,7 +188,7 @@ class Meter:
 
     def _recall(self, kind: Kind) -> None:
         if kind.profile and kind.profile.alone:
-            self.kernels[kind].record.recall(kind.profile.alone, kind.profile.stock_s)
+            self.kernels[kind].record.recall(kind.profile.alone)
 
     # Who is running.
 
@@ -310,6 +310,8 @@ class Meter:
         record, setting = self._booked
         if record is not following or until_s - from_s > PAUSE_S:
             record.interrupted(setting)
+        if until_s - from_s > PAUSE_S:
+            following.speeds.resume()
         if until_s <= from_s:
             return
         is_pause, awake_until_s = until_s - from_s > PAUSE_S, min(until_s, from_s + AWAKE_S)
@@ -338,8 +340,7 @@ class Meter:
 
     def _time(self, workload: Workload, span: Span, setting: Clocks) -> None:
         record = workload.record
-        if span.lone:
-            record.check_duration(span.lone, span.stretches[0].busy_s, setting)
+        record.check_recollection(span)
         suspect, unchecked_s = record.speeds.launches.rates.suspect, record.unchecked_s
         if not (step := record.speeds.add(span)):
             return

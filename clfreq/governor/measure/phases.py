@@ -192,7 +192,7 @@ class Phases:
         self.known.append(self.current)
 
     def _recall(self, phase: Workload, shares: Shares) -> None:
-        if phase.record.is_remembered or phase.busy_s > phase.record.busy_s:  # or it has been started again
+        if phase.record.trust or phase.busy_s > phase.record.busy_s:  # or it has been started again
             return
         remembered = [learned for kind in phase.mix if kind.profile for learned in kind.profile.phases]
         closest = min(remembered, key=lambda learned: _distance(shares, learned.mix), default=None)

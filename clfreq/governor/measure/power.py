@@ -15,6 +15,7 @@ from clfreq.governor.measure.rates import Noise, Rates, Reading, Shares
 PERIOD_S = 0.1  # a counter that moves more often is read as if it did not
 AFTER_MOVE_S, LATEST_S = 0.025, 0.075  # when to read, and when it is too close to the next move to tell
 SEARCH_EVERY_S = 0.01  # while looking for the moment at which it moves
+MOVE_ERROR_S = 0.006  # of the moment that is found; it is the same in every window, so it does not average out
 SEARCH_FOR_S, SEARCH_RETRY_S = 0.5, 2.0
 SEARCH_AGAIN_S = 15.0  # the GPU's clock drifts against the host's
 POWER_NOISE = Noise(first_guess=0.015, least=0.003, holds_s=3.0, tolerance=0.15)
@@ -128,9 +129,18 @@ class Power:
             window = self._windows.popleft()
             seconds, shares = window.end_s - window.start_s, self._occupants(window)
             if sum(shares.values()) > 1 - UNEXPLAINED and len(shares) < MAX_UNKNOWNS / 2:
-                self.watts.observe(Reading(shares, window.energy_j / seconds, seconds, window.end_s))
+                power_w = window.energy_j / seconds
+                self.watts.observe(Reading(shares, power_w, self._worth_s(window), window.end_s))
                 has_read = True
         return has_read
+
+    def _worth_s(self, window: Window) -> float:
+        """A window counts for less if the power differs between its ends, since those are known only roughly."""
+        seconds = window.end_s - window.start_s
+        last = next((stay for stay in self._stays if stay.end_s >= window.end_s), self._stays[-1])
+        first_w, last_w = self.watts.value(self._stays[0].shares), self.watts.value(last.shares)
+        error = abs(first_w - last_w) * MOVE_ERROR_S / window.energy_j if first_w and last_w else 0
+        return seconds / (1 + (error / POWER_NOISE.first_guess) ** 2)
 
     def _occupants(self, window: Window) -> dict[Hashable, float]:
         while self._stays and self._stays[0].end_s <= window.start_s:

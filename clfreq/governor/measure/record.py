@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -11,12 +10,14 @@ import numpy as np
 
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
-from clfreq.governor.measure.comparison import Comparer, Comparison, Signal, Spent, disagree, pool
+from clfreq.governor.measure.comparison import Comparer, Comparison, Spent, pool
 from clfreq.governor.measure.estimate import Estimate, Share, blend, has_changed
 from clfreq.governor.measure.launches import Launch
 from clfreq.governor.measure.power import Power
 from clfreq.governor.measure.profile import Cell, Learned
+from clfreq.governor.measure.queues import Span
 from clfreq.governor.measure.rates import Ratio
+from clfreq.governor.measure.recollection import Recollection, Trust
 from clfreq.governor.measure.speeds import Speeds
 from clfreq.governor.measure.timeline import Timeline
 from clfreq.model.curve import Floats, Mask, grid
@@ -29,9 +30,7 @@ READINGS_OF_CLOCK = 50  # that the mean of the clock reached remembers
 GROWTH, STALE_S = 0.2, 2.0  # comparisons are redone when a setting's time has grown by this share, or this much
 MAX_BLENDED, MAX_STORED = 32, 16  # launches, and settings
 OVERLAPPED = 0.1  # of the time; beyond it, a launch's share of the GPU says little of the launch itself
-REMEMBERED_ERROR = 0.006  # at least, so that this run can overrule an earlier one
-MISMATCH = 0.1  # between the time that a launch took and the one that was remembered
-SAME_DURATION = 0.035  # then the slowdown limit relies on what was remembered
+USABLE_ERROR = 0.1  # of a time that stands on its own, without the model
 MARGIN_DEVIATIONS, WIDE_MARGIN_DEVIATIONS, WIDE_FROM = 0.5, 2.0, 0.005  # of the errors below this, and beyond it
 WELL_MEASURED = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
 
@@ -54,9 +53,6 @@ class Record:
         self.spent: dict[Clocks, Spent] = {}
         self.reached_mhz: dict[Clocks, float] = {}
         self.measured: dict[Clocks, Comparison] = {}  # in this run
-        self.remembered: dict[Clocks, Comparison] = {}
-        self.is_remembered = False  # whether it started from a profile that has held
-        self.unconfirmed_unit_s: float | None = None  # a remembered launch's, until one has finished
         self.stock_w: Ratio | None = None
         self.stock_visits = 0
         self.away_s = self.since_stock_s = 0.0  # busy at other settings: in all, and since the last visit to stock
@@ -68,13 +64,26 @@ class Record:
         self._unverified_s: dict[Clocks, float] = {}  # at settings that are new since the last visit to stock
         self._compared_s: dict[Clocks, float] = {}
         self._grown: list[Clocks] = []  # before the last comparison
-        self._is_confirmed = False  # whether a launch at stock has taken just as long as was remembered
+        self._recollection: Recollection | None = None
         self._longest: dict[bool, Floats] = {}
         self.estimate = Estimate(shared.space, self.stock, blend(self.shares()))
 
     @property
     def stock(self) -> Clocks:
         return self._stock or self._shared.space.stock
+
+    @property
+    def trust(self) -> Trust | None:
+        """In what an earlier run learned, if one did."""
+        return self._recollection.trust if self._recollection else None
+
+    @property
+    def is_remembered(self) -> bool:
+        return self.trust not in (None, Trust.REFUTED)
+
+    @property
+    def remembered(self) -> dict[Clocks, Comparison]:
+        return self._recollection.comparisons if self._recollection and self.is_remembered else {}
 
     @property
     def comparisons(self) -> dict[Clocks, Comparison]:
@@ -98,7 +107,7 @@ class Record:
         """Of the GPU's work: as measured, else as the model has it."""
         if setting == STOCK:
             return 1.0
-        if (measured := self.measured.get(setting)) and measured.felt.error < MISMATCH:
+        if (measured := self.measured.get(setting)) and measured.felt.error < USABLE_ERROR:
             return 1 / (measured.work or measured.felt).value
         return 1 / self.estimate.ratios(setting)[0].value
 
@@ -129,7 +138,7 @@ class Record:
         """For each pair, the most that its time against stock can be, by measurements and no model."""
         if on_gpu_alone not in self._longest:
             space = self._shared.space
-            trusted = self.comparisons if self._is_confirmed and self.remembered else self.measured
+            trusted = self.comparisons if self.trust is Trust.CONFIRMED else self.measured
             times = {at: time for at, one in trusted.items() if (time := one.time(on_gpu_alone))}
             longest, shortest = space.longest_times(self.stock).copy(), space.shortest_times(self.stock)
             for setting, time in times.items():
@@ -238,7 +247,8 @@ class Record:
                 if found.energy or not before or not before.energy:  # else the power meter has had to forget it
                     self.measured[setting] = found
         self._longest = {}
-        self._check_remembered()
+        if self._recollection and self.is_remembered:
+            self._recollection.check_comparisons(self.measured)
         self._estimate(anew)
 
     def _estimate(self, anew: bool) -> None:
@@ -262,45 +272,23 @@ class Record:
 
     # Earlier runs, and later ones.
 
-    def recall(self, learned: Learned, unit_s: float | None = None) -> None:
-        """``unit_s`` is what a long launch of size one took at stock."""
-        space, cells = self._shared.space, {cell.setting: cell for cell in learned.cells}
-        self._stock = self._stock or space.stock_near(*learned.stock)
-        self.is_remembered = True
-        self.unconfirmed_unit_s, at_stock = unit_s, cells.pop(STOCK, None)
-        if at_stock and at_stock.power_w:
-            self.stock_w = self.stock_w or Ratio(at_stock.power_w, at_stock.power_error)
-        for setting, cell in cells.items():
-            if setting in space.index:
-                time, energy = Ratio(cell.time.value, max(cell.time.error, REMEMBERED_ERROR)), None
-                if at_stock and at_stock.power_w and cell.power_w:
-                    error = math.hypot(time.error, cell.power_error)
-                    energy = Ratio(cell.power_w / at_stock.power_w * time.value, error)
-                self.remembered[setting] = Comparison(Signal.PROFILE, time, time, energy)
+    def recall(self, learned: Learned) -> None:
+        self._recollection = Recollection(learned, self._shared.space)
+        self._stock = self._stock or self._shared.space.stock_near(*learned.stock)
+        self.stock_w = self.stock_w or self._recollection.stock_w
+        self._longest = {}
         self._estimate(anew=True)
 
-    def check_duration(self, launch: Launch, took_s: float, setting: Clocks) -> None:
-        """A first long launch shows whether the kernel is still the one that was remembered."""
-        unit_s, self.unconfirmed_unit_s = self.unconfirmed_unit_s, None
-        mismatch = abs(took_s * self.speedup(setting) / (unit_s * launch.size) - 1) if unit_s else 0
-        self._is_confirmed |= bool(unit_s) and setting == STOCK and mismatch < SAME_DURATION
-        if mismatch > MISMATCH:
-            self.remembered, self.is_remembered = {}, False
-            self._estimate(anew=True)
-
-    def _check_remembered(self) -> None:
-        if any(self._contradicts(setting, then.felt) for setting, then in self.remembered.items()):
-            self.remembered, self.is_remembered = {}, False
-
-    def _contradicts(self, setting: Clocks, then: Ratio) -> bool:
-        """Whether this run has found another time at that setting, or a longer one at higher clocks."""
-        for other, now in self.measured.items():
-            is_higher = other.core_mhz >= setting.core_mhz and other.mem_mhz >= setting.mem_mhz
-            if other == setting and disagree(now.felt, then):
-                return True
-            if is_higher and now.felt.value > then.value + SAME_DURATION and disagree(now.felt, then):
-                return True
-        return False
+    def check_recollection(self, span: Span) -> None:
+        for stretch in span.stretches:
+            if not self._recollection or self.trust is not Trust.UNCHECKED:
+                return
+            parts = self._shared.timeline.split(stretch.start_s, stretch.end_s)
+            stock_s = sum((end_s - start_s) * self.speedup(setting) for setting, start_s, end_s in parts)
+            self._recollection.check_duration(stretch, stock_s / max(stretch.end_s - stretch.start_s, 1e-9))
+            if self.trust is not Trust.UNCHECKED:
+                self._longest = {}
+                self._estimate(anew=True)
 
     def learned(self) -> Learned | None:
         """None if there is too little to be of use to another run."""
@@ -309,7 +297,7 @@ class Record:
         stock_w, one = self.stock_w, Ratio(1, 0)
         cells = [Cell.of(STOCK, self._seconds_at(STOCK), one, stock_w, self.reached_mhz.get(STOCK))]
         for setting, found in sorted(self.comparisons.items(), key=lambda item: item[1].felt.error)[: MAX_STORED - 1]:
-            if setting in self.remembered or self.has_measured(setting):
+            if found.felt.error < USABLE_ERROR:
                 energy, power = found.energy, None
                 if energy and stock_w:
                     power = Ratio(stock_w.value * energy.value / found.felt.value, energy.error)

@@ -41,17 +41,18 @@ class Savings:
         self._idle_s: dict[Hashable, float] = {}  # seconds at each idle power: those avoided, less those spent
         self._may_be_faster = False
         self._account = Account(self._value)
-        self._time_s = self._away_s = self._stalled_s = self._stalled_j = 0.0
+        self.time_s = 0.0  # of work and gaps
+        self._away_s = self._stalled_s = self._stalled_j = 0.0
 
     def worked(self, record: Record, setting: Clocks, busy_s: float) -> None:
-        self._time_s += busy_s
+        self.time_s += busy_s
         if setting != STOCK:
             self._away_s += busy_s
             self._may_be_faster |= setting.core_mhz > record.stock.core_mhz or setting.mem_mhz > record.stock.mem_mhz
             self._account.add(record, setting, busy_s)
 
     def waited(self, gap_s: float) -> None:
-        self._time_s += gap_s
+        self.time_s += gap_s
 
     def idled(self, seconds: float, shares: Shares, at_stock: Shares) -> None:
         """The clocks stayed locked into a pause or a long gap, where the GPU would otherwise have rested."""
@@ -69,14 +70,14 @@ class Savings:
         lost_s = self._stalled_s + (lost_s if self._may_be_faster else max(lost_s, 0))  # else a gain is noise
         idle_j, idle_error_j = self._watts.total(self._idle_s)
         saved_j, error_j = saved_j + idle_j, math.hypot(error_j, idle_error_j)
-        slowdown = lost_s / max(self._time_s - lost_s, self._time_s / 100, 1e-9)
+        slowdown = lost_s / max(self.time_s - lost_s, self.time_s / 100, 1e-9)
         compared = compared_s / self._away_s if self._away_s else 1.0
         return Totals(saved_j - self._stalled_j, INTERVAL_90 * error_j, slowdown, compared)
 
     def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> Floats:
         """Seconds lost, joules saved, their standard error, and the seconds whose figures were measured."""
         total, comparisons, power_w = np.zeros(4), record.comparisons, stock_power_w(record)
-        has_readings = any(one.energy and one.energy.error < COMPARED for one in comparisons.values())
+        has_readings = any(one.energy and one.energy.error < COMPARED for one in record.measured.values())
         for setting, busy_s in seconds.items():
             found = comparisons.get(setting)
             felt, energy = (found.felt, found.energy) if found else (None, None)

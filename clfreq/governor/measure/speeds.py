@@ -155,6 +155,11 @@ class Speeds:
         for gauge in self.progress.values():
             gauge.last = None
 
+    def resume(self) -> None:
+        """After a pause, the host may feed the same kernels at quite another pace."""
+        for gauge in self.progress.values():
+            gauge.restart()
+
     def add(self, span: Span) -> float:
         """Returns the size of a step in the workload's speed, if there was one."""
         self._until_s, self._busy_s = span.end_s, self._busy_s + span.busy_s

@@ -1,0 +1,190 @@
+"""When a workload leaves its best setting in order to learn: to check stock, or to try another setting."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from clfreq.core.clocks import Clocks
+from clfreq.governor.control import tuning
+from clfreq.governor.control.budget import Budget
+from clfreq.governor.control.candidates import Candidates, Plan
+from clfreq.governor.control.decision import Reason
+from clfreq.governor.control.turns import Feedback, Turn
+from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.meter import MEMORY_LAG_S
+from clfreq.governor.measure.timeline import Timeline
+from clfreq.model.curve import Floats, Mask, grid
+
+LOGISTIC_SCALE = 0.55  # of a logistic distribution with a standard deviation of one
+FIRST_PLAN = Plan(STOCK, Reason.MEASURING)
+
+
+@dataclass
+class PlanHistory:
+    """What has been planned for one record."""
+
+    plan: Plan = FIRST_PLAN
+    choice: Clocks = STOCK  # the latest that was neither a trial nor a check
+    wanted: Clocks = STOCK  # what it would be if the budget could afford it
+    chosen_at_s: float = 0.0  # the record's busy time
+    trials: int = 0
+    has_probed: bool = False
+    checked_at_s: float = 0.0  # the record's time away from stock
+
+
+@dataclass(frozen=True)
+class Experiments:
+    """Each returns a plan, or None if it is not called for."""
+
+    turn: Turn
+    candidates: Candidates
+    best: int  # the place of the setting to choose otherwise
+    history: PlanHistory
+    timeline: Timeline
+    budget: Budget | None
+    is_coupled: bool
+
+    def unfinished(self) -> Plan | None:
+        """A setting is kept until it is measured, unless it has turned out hopeless or too dear."""
+        turn, candidates, plan = self.turn, self.candidates, self.history.plan
+        if plan.setting == STOCK or turn.feedback is Feedback.AT_THE_END or turn.has_measured(plan.setting):
+            return None
+        place = candidates.place(plan.setting)
+        cost, best_cost = candidates.cost[[place, self.best]] + candidates.price
+        doubt = min(candidates.cost_sd[place] / cost, tuning.WIDEST_DOUBT)
+        has_a_chance = math.log(cost / best_cost) < tuning.OPEN_DEVIATIONS * doubt
+        is_affordable = candidates.affordable_s[place] >= tuning.LEAST_HOLD_S
+        if candidates.allowed[place] and has_a_chance and is_affordable:
+            return candidates.hold(place, plan.reason)
+        return None
+
+    # Stock again.
+
+    def check(self) -> Plan | None:
+        record, check_s = self.turn.lead.record, self._check_s()
+        if self.best == self.candidates.stock and self.history.choice == STOCK:
+            return None
+        away_s, share = min(record.since_stock_s, record.away_s - self.history.checked_at_s), self._check_share()
+        due_s = check_s * (1 - share) / share * self.turn.members[self.turn.lead]
+        if away_s < due_s and not (away_s > tuning.CHECKS_APART * check_s and self._may_hide_a_loss()):
+            return None
+        self.history.checked_at_s = record.away_s
+        return Plan(STOCK, Reason.CHECKING, stands_s=check_s)
+
+    def _check_s(self) -> float:
+        if self.turn.feedback is Feedback.BY_MEMORY:
+            return tuning.CHECK_S + MEMORY_LAG_S
+        return max(tuning.CHECK_S, self.turn.lead.trial_s, self.turn.launch_s, self.timeline.switch_s)
+
+    def _check_share(self) -> float:
+        """Of the time. It grows with the doubt about the comparison, and shrinks with what a visit forgoes."""
+        candidates, record = self.candidates, self.turn.lead.record
+        forgone = max(1 - candidates.cost[self.best], 1e-6)
+        most = float(np.clip(tuning.CHECK_COST / forgone, *tuning.MOST_CHECK_SHARES))
+        comparisons = record.comparisons
+        found = comparisons.get(self.history.choice) or comparisons.get(candidates.setting(self.best))
+        time = found and found.time(bool(self.budget and self.budget.on_gpu_alone))
+        if not found or not time:
+            return most
+        if STOCK not in record.spent:  # it is only remembered
+            return min(tuning.FIRST_CHECK_SHARE, most)
+        energy_error = found.energy.error if found.energy else 0
+        for_the_errors = tuning.CHECK_SHARE * (max(time.error, energy_error / 2) / tuning.GOOD_ERROR) ** 2
+        saving = max(1 - candidates.energy[self.best], 1e-6)
+        for_a_saving_in_doubt = most * (tuning.SURE_DEVIATIONS * energy_error / saving) ** 2
+        least = tuning.LEAST_LIMITED_CHECK_SHARE if self.budget else tuning.LEAST_CHECK_SHARE
+        return max(min(max(for_the_errors, for_a_saving_in_doubt), most), least)
+
+    def _may_hide_a_loss(self) -> bool:
+        """A cold start, or a change that came just as a new setting did, is mistaken for that setting's effect."""
+        covered_s = max(self.candidates.in_hand_s, 0) + tuning.HIDDEN_S
+        return bool(self.budget) and self.turn.lead.record.unseen_loss_s(tuning.HIDDEN_CHANGE) > covered_s
+
+    # Trials.
+
+    def trial(self) -> Plan | None:
+        if STOCK not in self.turn.lead.record.spent:  # there is nothing to compare with
+            return None
+        return self._of_the_wanted() or self._of_the_hosts_pace() or self._of_the_most_promising()
+
+    def _try(self, place: int) -> Plan:
+        is_part_of_a_launch = self.turn.feedback is Feedback.AT_THE_END
+        return self.candidates.hold(place, Reason.TRYING, self._trial_s() if is_part_of_a_launch else math.inf)
+
+    def _trial_s(self) -> float:
+        turn, switch_s = self.turn, self.timeline.switch_s
+        if turn.feedback is not Feedback.AT_THE_END:
+            lag_s = MEMORY_LAG_S if turn.feedback is Feedback.BY_MEMORY else 0
+            return turn.lead.trial_s + tuning.TRIAL_LAG_S + switch_s + lag_s
+        part_s = max(tuning.PART_TRIAL_S, tuning.PART_TRIAL_SHARE * turn.launch_s)
+        takes_all_of_it = turn.launch_s < tuning.SLOWEST_WHOLE_TRIAL * part_s + switch_s
+        return tuning.SLOWEST_WHOLE_TRIAL * turn.launch_s if takes_all_of_it else part_s + switch_s
+
+    def _shortest_trial_s(self) -> float:
+        part_s = tuning.LEAST_PART * self.turn.launch_s if self.turn.feedback is Feedback.AT_THE_END else 0
+        return max(tuning.SHORTEST_TRIAL_S, self.timeline.longest_switch_s + tuning.EXIT_S, part_s)
+
+    def _of_the_wanted(self) -> Plan | None:
+        """The best setting of all may be unaffordable only for want of a measurement, which a brief stay provides."""
+        candidates = self.candidates
+        wanted = candidates.place(self.history.wanted)
+        is_worth_it = candidates.cost[self.best] - candidates.cost[wanted] > tuning.HELD_BACK
+        is_new = self.history.wanted not in self.turn.lead.record.spent
+        is_affordable = candidates.affordable_s[wanted] >= self._shortest_trial_s()
+        return self._try(wanted) if is_worth_it and is_new and is_affordable else None
+
+    def _of_the_hosts_pace(self) -> Plan | None:
+        """A GPU that often waits may be waiting for a host that would not notice a slower one. No model can tell."""
+        candidates, record = self.candidates, self.turn.lead.record
+        if self.history.has_probed or record.is_remembered or self.is_coupled or record.busy_s < tuning.PROBE_AFTER_S:
+            return None
+        busy, stock = record.busy_s / (record.busy_s + record.gaps_s), record.stock
+        if busy > tuning.PROBE_BELOW or any(0 < one.core_mhz < stock.core_mhz for one in record.measured):
+            return None
+        core_mhz = round(max(busy, tuning.LOWEST_PROBE) * stock.core_mhz)
+        place = candidates.place(candidates.space.table.nearest(core_mhz, stock.mem_mhz))
+        if not candidates.allowed[place] or candidates.affordable_s[place] < self._trial_s():
+            return None
+        self.history.has_probed = True
+        return candidates.hold(place, Reason.TRYING, self._trial_s())
+
+    def _of_the_most_promising(self) -> Plan | None:
+        """The setting whose likely gain, over the rest of the work, most exceeds what trying it is expected to cost."""
+        turn, candidates, record, trial_s = self.turn, self.candidates, self.turn.lead.record, self._trial_s()
+        so_far_s = record.busy_s / turn.members[turn.lead]
+        allowed_trials = tuning.FIRST_TRIALS + tuning.TRIALS_PER_DOUBLING * math.log2(1 + so_far_s / trial_s)
+        if self.history.trials + tuning.REMEMBERED_TRIAL * len(record.remembered) >= allowed_trials:
+            return None
+        known = [candidates.place(one) for one in (*filter(turn.has_measured, record.spent), *record.remembered)]
+        if self.best not in known:
+            return None
+        future_s = tuning.FUTURE_S + so_far_s
+        cost = candidates.cost + candidates.price  # with all of the time priced, and not only the slowdown
+        loss_s = np.maximum(cost - cost[self.best], 0) * trial_s / (1 + candidates.slowdown)
+        worth_s = np.where(self._may_try(known), self._likely_gain(cost, known) * future_s - loss_s, 0)
+        trial = int(worth_s.argmax())
+        if worth_s[trial] <= tuning.WORTH_A_TRIAL * future_s:
+            return None
+        self.history.trials += 1
+        return self._try(trial)
+
+    def _may_try(self, known: list[int]) -> Mask:
+        candidates = self.candidates
+        may_try: Mask = candidates.allowed & (candidates.affordable_s >= self._shortest_trial_s())
+        may_try[:-1] &= grid(candidates.space.table)[:, 0] >= tuning.LOWEST_TRIAL * self.turn.lead.record.stock.core_mhz
+        if self.is_coupled and self.budget:
+            may_try &= candidates.slowdown - tuning.OPEN_DEVIATIONS * candidates.slowdown_sd <= self.budget.limit
+        may_try[known] = False
+        return may_try
+
+    def _likely_gain(self, cost: Floats, known: list[int]) -> Floats:
+        """The mean of what each setting saves against the best that is known, where a loss counts as nothing."""
+        cost_sd = self.candidates.cost_sd
+        least = cost[self.best] if self.is_coupled else cost[known].min()
+        own_sd = np.sqrt(np.maximum(cost_sd**2 - cost_sd[self.best] ** 2, 0))  # the error at stock is common to both
+        scale = LOGISTIC_SCALE * np.minimum(tuning.LONG_TAILS * own_sd / cost, tuning.WIDEST_DOUBT) + 1e-9
+        gain: Floats = least * scale * np.logaddexp(0, np.log(least / cost) / scale)
+        return gain
