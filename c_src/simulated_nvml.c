@@ -22,7 +22,8 @@ typedef struct {
     unsigned first, second;
 } logged_call;
 
-/* A service of an earlier release shares this with newer jobs, so the size and the offsets must stay. */
+/* A service of an earlier release shares this with newer jobs, so the size and the offsets must stay.
+ * A new field takes its room from the end of `refused`, and zero is how the GPU behaved without it. */
 typedef struct {
     /* What the GPU is doing. A test kernel can watch the first two words through a host-mapped buffer. */
     unsigned core_mhz, mem_mhz;
@@ -34,9 +35,21 @@ typedef struct {
     double limit_w;
     /* How it misbehaves. */
     unsigned no_permission, lost, mig, ignores_application_clocks, cap_mhz, refusal;
-    char refused[508]; /* calls that answer `refusal`, each between spaces */
+    char refused[448]; /* calls that answer `refusal`, each between spaces */
+    unsigned failure;  /* what every call answers, as in a container that has lost its GPUs */
+    unsigned ignores_core_lock, ignores_memory_lock;
+    unsigned anyone_sets_application_clocks; /* in spite of no_permission */
+    unsigned boost_is_off;                   /* from Pascal on, between setting application clocks and resetting them */
+    unsigned p2_mem_mhz;                     /* the most that the memory reaches, as on a GeForce card that computes */
+    unsigned counter_is_stuck;
+    float counter_error, power_error; /* 0.5 reads half as much again as the truth, and -1 reads nothing */
+    float average_over_s, average_w;  /* GetPowerUsage: over 1 s from Ampere on, except on the A100 */
+    unsigned counter_read_us;
+    unsigned queues_calls;               /* a setter that blocks holds up every call, about any GPU */
+    unsigned minor_shift;                /* from its index to its device file's number */
+    unsigned graphics_processes;         /* a bit for each of `processes` */
     unsigned memory_utilisation_percent; /* as a test or a kernel says */
-    double blocks_s, settles_s, draw_w; /* draw_w, unless it is zero, replaces the built-in power curve */
+    double blocks_s, settles_s, draw_w;  /* draw_w, unless it is zero, replaces the built-in power curve */
     unsigned process_count, processes[MAX_PROCESSES][2]; /* PID and utilisation */
     /* Every setter that was called. */
     unsigned log_count;
@@ -44,7 +57,7 @@ typedef struct {
 } gpu;
 
 static gpu *gpus;
-static unsigned gpu_count;
+static unsigned gpu_count, starts; /* NVML counts its starts, and closes at the last shutdown */
 static int state_fd = -1;
 static pthread_mutex_t threads = PTHREAD_MUTEX_INITIALIZER;
 
@@ -63,25 +76,47 @@ static double power_w(const gpu *g) {
     return g->limit_w * (0.2 + 0.15 * g->mem_mhz / top[1] + 0.55 * core * volts * volts);
 }
 
+static unsigned as_read_mw(const gpu *g, double watts) { return 1e3 * watts * (1 + g->power_error); }
+
+static unsigned core_due_mhz(const gpu *g) {
+    int boosts = g->application_core_mhz == g->default_core_mhz && !g->boost_is_off;
+    unsigned mhz = boosts ? g->boost_mhz : g->application_core_mhz;
+    if (g->lock_high_mhz && !g->ignores_core_lock)
+        mhz = least(mhz < g->lock_low_mhz ? g->lock_low_mhz : mhz, g->lock_high_mhz);
+    return g->cap_mhz ? least(mhz, g->cap_mhz) : mhz;
+}
+
+static unsigned mem_due_mhz(const gpu *g) {
+    unsigned mhz = g->lock_mem_mhz && !g->ignores_memory_lock ? g->lock_mem_mhz : g->application_mem_mhz;
+    return g->p2_mem_mhz ? least(mhz, g->p2_mem_mhz) : mhz;
+}
+
 static void advance(gpu *g) {
     double now = now_s(), edge = (long long)(now / COUNTER_PERIOD_S) * COUNTER_PERIOD_S;
     if (!g->advanced_to_s || g->advanced_to_s > now) g->advanced_to_s = now;
-    if (edge > g->advanced_to_s) g->counter_mj = g->energy_mj + 1e3 * power_w(g) * (edge - g->advanced_to_s);
-    g->energy_mj += 1e3 * power_w(g) * (now - g->advanced_to_s);
+    double passed_s = now - g->advanced_to_s, counted_mw = 1e3 * power_w(g) * (1 + g->counter_error);
+    if (!g->counter_is_stuck) {
+        if (edge > g->advanced_to_s) g->counter_mj = g->energy_mj + counted_mw * (edge - g->advanced_to_s);
+        g->energy_mj += counted_mw * passed_s;
+    }
+    double renewed = passed_s < g->average_over_s ? passed_s / g->average_over_s : 1;
+    g->average_w += renewed * (power_w(g) - g->average_w);
     g->advanced_to_s = now;
     if (now < g->settles_at_s) return;
-    unsigned core = g->application_core_mhz == g->default_core_mhz ? g->boost_mhz : g->application_core_mhz;
-    if (g->lock_high_mhz) core = least(core < g->lock_low_mhz ? g->lock_low_mhz : core, g->lock_high_mhz);
-    g->core_mhz = g->cap_mhz ? least(core, g->cap_mhz) : core;
-    g->mem_mhz = g->lock_mem_mhz ? g->lock_mem_mhz : g->application_mem_mhz;
+    g->core_mhz = core_due_mhz(g);
+    g->mem_mhz = mem_due_mhz(g);
 }
+
+static int is_handle(const gpu *g) { return gpus && g >= gpus && g < gpus + gpu_count; }
 
 static int enter(gpu *g, const char *call) {
     char word[80];
     pthread_mutex_lock(&threads);
     flock(state_fd, LOCK_EX);
-    if (!gpus || g < gpus || g >= gpus + gpu_count) return NVML_INVALID_ARGUMENT;
+    if (!gpus) return NVML_UNINITIALIZED;
+    if (!is_handle(g)) return NVML_INVALID_ARGUMENT;
     if (g->lost) return NVML_GPU_IS_LOST;
+    if (g->failure) return (int)g->failure;
     advance(g);
     snprintf(word, sizeof word, " %s ", call + strlen("nvmlDevice"));
     return strstr(g->refused, word) ? (int)g->refusal : NVML_SUCCESS;
@@ -95,14 +130,17 @@ static int leave(int status) {
 
 static int enter_setter(gpu *g, const char *call, unsigned first, unsigned second) {
     int status = enter(g, call);
-    if (status == NVML_INVALID_ARGUMENT) return status;
+    if (!is_handle(g)) return status;
     logged_call *entry = &g->log[g->log_count++ % LOG_LENGTH];
     *entry = (logged_call){.time_s = now_s(), .first = first, .second = second};
     snprintf(entry->call, sizeof entry->call, "%s", call + strlen("nvmlDevice"));
-    if (status || g->no_permission) return status ? status : NVML_NO_PERMISSION;
-    leave(0); /* queries go on while a setter blocks */
+    if (status) return status;
+    int is_unrestricted = g->anyone_sets_application_clocks && strstr(call, "ApplicationsClocks");
+    if (g->no_permission && !is_unrestricted) return NVML_NO_PERMISSION;
+    int lets_others_in = !g->queues_calls;
+    if (lets_others_in) leave(0);
     if (g->blocks_s) usleep((useconds_t)(g->blocks_s * 1e6));
-    status = enter(g, call);
+    if (lets_others_in) status = enter(g, call);
     g->settles_at_s = now_s() + g->settles_s;
     return status;
 }
@@ -111,13 +149,18 @@ static int enter_setter(gpu *g, const char *call, unsigned first, unsigned secon
 #define QUERY(name, body, ...) \
     int nvmlDevice##name(gpu *g, __VA_ARGS__) { \
         int status = enter(g, __func__); \
-        if (!status) { body; } \
+        if (!status) { \
+            body; \
+        } \
         return leave(status); \
     }
 #define SETTER(name, first, second, body, ...) \
     int nvmlDevice##name(gpu *g, ##__VA_ARGS__) { \
         int status = enter_setter(g, __func__, first, second); \
-        if (!status) { body; advance(g); } \
+        if (!status) { \
+            body; \
+            advance(g); \
+        } \
         return leave(status); \
     }
 
@@ -133,11 +176,21 @@ int nvmlInitWithFlags(unsigned flags) {
     if (mapped == MAP_FAILED) return close(fd), NVML_DRIVER_NOT_LOADED;
     if (state_fd >= 0) close(state_fd);
     gpus = mapped, gpu_count = file.st_size / sizeof(gpu), state_fd = fd;
+    starts++;
     return NVML_SUCCESS;
 }
 
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
-int nvmlShutdown(void) { return NVML_SUCCESS; }
+
+int nvmlShutdown(void) {
+    if (!starts) return NVML_UNINITIALIZED;
+    if (--starts) return NVML_SUCCESS;
+    munmap(gpus, gpu_count * sizeof(gpu));
+    close(state_fd);
+    gpus = NULL, gpu_count = 0, state_fd = -1;
+    return NVML_SUCCESS;
+}
+
 const char *nvmlErrorString(int status) { return status ? "Simulated Error" : "Success"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = gpu_count, NVML_SUCCESS; }
 
@@ -193,6 +246,31 @@ static int room_for_processes(const gpu *g, const void *out, unsigned *count) {
     return *count > room ? NVML_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 
+static int list_processes(const gpu *g, unsigned are_graphics, unsigned *count, process_info *out) {
+    unsigned found = 0, room = out ? *count : 0;
+    for (unsigned i = 0; i < g->process_count; i++) {
+        if ((g->graphics_processes >> i & 1) != are_graphics) continue;
+        if (found < room) out[found] = (process_info){.pid = g->processes[i][0]};
+        found++;
+    }
+    *count = found;
+    return found > room ? NVML_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+static int set_application_clocks(gpu *g, unsigned core_mhz, unsigned mem_mhz) {
+    if (!is_listed(g, core_mhz, mem_mhz)) return NVML_INVALID_ARGUMENT;
+    if (g->ignores_application_clocks) return NVML_SUCCESS;
+    g->application_core_mhz = core_mhz, g->application_mem_mhz = mem_mhz;
+    g->boost_is_off = g->architecture >= NVML_ARCHITECTURE_PASCAL;
+    return NVML_SUCCESS;
+}
+
+static void reset_application_clocks(gpu *g) {
+    if (g->ignores_application_clocks) return;
+    g->application_core_mhz = g->default_core_mhz, g->application_mem_mhz = g->default_mem_mhz;
+    g->boost_is_off = 0;
+}
+
 typedef struct {
     unsigned gpu, memory;
 } utilisation;
@@ -206,10 +284,11 @@ static utilisation busiest(const gpu *g) {
 
 #define EITHER(type, core, mem) *out = (type) == NVML_CLOCK_MEMORY ? (mem) : (core)
 
+// clang-format off
 QUERY(GetName, snprintf(out, size, "%s", g->name), char *out, unsigned size)
 QUERY(GetUUID, snprintf(out, size, "%s", g->uuid), char *out, unsigned size)
 QUERY(GetPciInfo_v3, *out = (pci_info){.bus = 0x10 + (g - gpus)}, pci_info *out)
-QUERY(GetMinorNumber, *out = g - gpus, unsigned *out)
+QUERY(GetMinorNumber, *out = (g - gpus + g->minor_shift) % gpu_count, unsigned *out)
 QUERY(GetArchitecture, *out = g->architecture, unsigned *out)
 QUERY(GetMigMode, *current = *pending = g->mig, unsigned *current, unsigned *pending)
 QUERY(GetEnforcedPowerLimit, *out = g->limit_w * 1e3, unsigned *out)
@@ -221,19 +300,20 @@ QUERY(GetApplicationsClock, EITHER(type, g->application_core_mhz, g->application
 QUERY(GetDefaultApplicationsClock, EITHER(type, g->default_core_mhz, g->default_mem_mhz), int type, unsigned *out)
 QUERY(GetAutoBoostedClocksEnabled, *now = g->auto_boost; *by_default = 1, unsigned *now, unsigned *by_default)
 QUERY(GetUtilizationRates, *out = busiest(g), utilisation *out)
-QUERY(GetPowerUsage, *out = power_w(g) * 1e3, unsigned *out)
-QUERY(GetTotalEnergyConsumption, *out = g->counter_mj, unsigned long long *out)
+QUERY(GetAPIRestriction, *out = api != NVML_RESTRICTED_APPLICATION_CLOCKS || !g->anyone_sets_application_clocks, int api,
+      unsigned *out)
+QUERY(GetPowerUsage, *out = as_read_mw(g, g->average_over_s ? g->average_w : power_w(g)), unsigned *out)
+QUERY(GetTotalEnergyConsumption, *out = g->counter_mj; if (g->counter_read_us) usleep(g->counter_read_us),
+      unsigned long long *out)
 QUERY(GetFieldValues,
       for (nvml_field *f = fields; f < fields + count; f++) {
           f->status = f->id == NVML_FIELD_POWER_INSTANT ? NVML_SUCCESS : NVML_NOT_SUPPORTED;
           f->type = NVML_VALUE_UNSIGNED_INT;
-          f->value.as_unsigned = power_w(g) * 1e3;
+          f->value.as_unsigned = as_read_mw(g, power_w(g));
       },
       int count, nvml_field *fields)
-QUERY(GetComputeRunningProcesses_v3,
-      status = room_for_processes(g, out, count);
-      for (unsigned i = 0; !status && i < *count; i++) out[i] = (process_info){.pid = g->processes[i][0]},
-      unsigned *count, process_info *out)
+QUERY(GetComputeRunningProcesses_v3, status = list_processes(g, 0, count, out), unsigned *count, process_info *out)
+QUERY(GetGraphicsRunningProcesses_v3, status = list_processes(g, 1, count, out), unsigned *count, process_info *out)
 QUERY(GetProcessUtilization,
       status = g->process_count ? room_for_processes(g, out, count) : NVML_NOT_FOUND;
       for (unsigned i = 0; !status && i < *count; i++)
@@ -245,7 +325,6 @@ SETTER(ResetGpuLockedClocks, 0, 0, g->lock_low_mhz = g->lock_high_mhz = 0)
 SETTER(SetMemoryLockedClocks, low, high, g->lock_mem_mhz = high, unsigned low, unsigned high)
 SETTER(ResetMemoryLockedClocks, 0, 0, g->lock_mem_mhz = 0)
 SETTER(SetAutoBoostedClocksEnabled, on, 0, g->auto_boost = on, unsigned on)
-SETTER(SetApplicationsClocks, mem, core,
-       if (!is_listed(g, core, mem)) status = NVML_INVALID_ARGUMENT;
-       else if (!g->ignores_application_clocks) (g->application_core_mhz = core, g->application_mem_mhz = mem),
-       unsigned mem, unsigned core)
+SETTER(SetApplicationsClocks, mem, core, status = set_application_clocks(g, core, mem), unsigned mem, unsigned core)
+SETTER(ResetApplicationsClocks, 0, 0, reset_application_clocks(g))
+// clang-format on

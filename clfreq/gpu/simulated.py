@@ -7,7 +7,7 @@ import ctypes
 import mmap
 import os
 import uuid
-from ctypes import c_char, c_double, c_uint
+from ctypes import c_char, c_double, c_float, c_uint
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class SimulatedGpu(ctypes.Structure):
     """``gpu`` in c_src/simulated_nvml.c. Assigning to a field takes effect in every process."""
 
     refused: bytes
+    graphics_processes: int
     _fields_ = (
         *_fields(c_uint, "core_mhz mem_mhz lock_low_mhz lock_high_mhz lock_mem_mhz"),
         *_fields(c_uint, "application_core_mhz application_mem_mhz auto_boost"),
@@ -52,7 +53,11 @@ class SimulatedGpu(ctypes.Structure):
         ("pairs", c_uint * 2 * 1024),
         ("limit_w", c_double),
         *_fields(c_uint, "no_permission lost mig ignores_application_clocks cap_mhz refusal"),
-        ("refused", c_char * 508),
+        ("refused", c_char * 448),
+        *_fields(c_uint, "failure ignores_core_lock ignores_memory_lock anyone_sets_application_clocks"),
+        *_fields(c_uint, "boost_is_off p2_mem_mhz counter_is_stuck"),
+        *_fields(c_float, "counter_error power_error average_over_s average_w"),
+        *_fields(c_uint, "counter_read_us queues_calls minor_shift graphics_processes"),
         ("memory_utilisation_percent", c_uint),
         *_fields(c_double, "blocks_s settles_s draw_w"),
         ("process_count", c_uint),
@@ -66,7 +71,8 @@ class SimulatedGpu(ctypes.Structure):
         self.refused = (self.refused or b" ") + "".join(f"{call} " for call in calls).encode()
         self.refusal = status
 
-    def add_process(self, pid: int, utilisation: int) -> None:
+    def add_process(self, pid: int, utilisation: int, is_graphics: bool = False) -> None:
+        self.graphics_processes |= is_graphics << self.process_count
         self.processes[self.process_count][:] = (pid, utilisation)
         self.process_count += 1
 
@@ -78,7 +84,7 @@ class SimulatedGpu(ctypes.Structure):
     def settings(self) -> tuple[int, ...]:
         """All that a setter can change."""
         locks = (self.lock_low_mhz, self.lock_high_mhz, self.lock_mem_mhz)
-        return (*locks, self.application_core_mhz, self.application_mem_mhz, self.auto_boost)
+        return (*locks, self.application_core_mhz, self.application_mem_mhz, self.auto_boost, self.boost_is_off)
 
 
 def _build(name: str, index: int) -> SimulatedGpu:
