@@ -8,7 +8,7 @@
 static struct {
     int (*lock_core)(void *, unsigned, unsigned), (*unlock_core)(void *);
     int (*lock_memory)(void *, unsigned, unsigned), (*unlock_memory)(void *);
-    int (*set_application_clocks)(void *, unsigned, unsigned);
+    int (*set_application_clocks)(void *, unsigned, unsigned), (*reset_application_clocks)(void *);
     int (*energy)(void *, unsigned long long *);
     int (*clock)(void *, int, unsigned *);
     int (*fields)(void *, int, nvml_field *);
@@ -26,6 +26,7 @@ int clfreq_bind(const char *library) {
     nvml.lock_memory = dlsym(handle, "nvmlDeviceSetMemoryLockedClocks");
     nvml.unlock_memory = dlsym(handle, "nvmlDeviceResetMemoryLockedClocks");
     nvml.set_application_clocks = dlsym(handle, "nvmlDeviceSetApplicationsClocks");
+    nvml.reset_application_clocks = dlsym(handle, "nvmlDeviceResetApplicationsClocks");
     nvml.energy = dlsym(handle, "nvmlDeviceGetTotalEnergyConsumption");
     nvml.clock = dlsym(handle, "nvmlDeviceGetClockInfo");
     nvml.fields = dlsym(handle, "nvmlDeviceGetFieldValues");
@@ -48,6 +49,8 @@ int clfreq_unlock_memory(uintptr_t device) { return CALL(unlock_memory, device);
 int clfreq_set_application_clocks(uintptr_t device, unsigned mem_mhz, unsigned core_mhz) {
     return CALL(set_application_clocks, device, mem_mhz, core_mhz);
 }
+
+int clfreq_reset_application_clocks(uintptr_t device) { return CALL(reset_application_clocks, device); }
 
 int clfreq_read_energy(uintptr_t device, unsigned long long *energy_mj) { return CALL(energy, device, energy_mj); }
 

@@ -63,6 +63,15 @@ def test_it_outlives_a_loader_that_crashes(monkeypatch, tmp_path):
     assert "crashed" in failed["devices"][0] and "-mig 0" in failed["permission"][1]
 
 
+def test_a_gpu_that_lets_nobody_set_a_clock_fails(monkeypatch):
+    """As a GTX 1070: a Pascal card, which has no locks, and a GeForce, which has no application clocks."""
+    (gpu,) = simulate(monkeypatch, "gtx-1080-ti")
+    gpu.refuse("GetApplicationsClock", "GetDefaultApplicationsClock", "SetApplicationsClocks")
+    gpu.refuse("GetSupportedMemoryClocks", "GetSupportedGraphicsClocks")
+    failed = failures()
+    assert set(failed) == {"permission"} and "no clock can be set" in failed["permission"][0] and not gpu.calls()
+
+
 def test_a_dead_service_and_its_journal_are_found_and_left_alone(monkeypatch):
     service = Service(scratch(), "t4").start()
     try:
@@ -91,3 +100,5 @@ def test_a_user_learns_why_clocks_cannot_be_set():
     as_real = {"CLFREQ_NVML": library, "_CLFREQ_SIMULATION": service.variables["SIMULATION_FILE"]}
     failed = failures(user, **variables, **as_real, CLFREQ_STATE_DIR=str(scratch(0o777)))
     assert failed["permission"][1].endswith("serve --install") and "match" in failed
+    service.gpus[0].anyone_sets_application_clocks = 1
+    assert "permission" not in failures(user, **variables, **as_real, CLFREQ_STATE_DIR=str(scratch(0o777)))

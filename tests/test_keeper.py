@@ -63,7 +63,7 @@ def reset(*options, status=0, **variables):
     [
         (A100, (900, 1593), "SetGpuLockedClocks ResetGpuLockedClocks"),
         (A10G, (300, 405), "SetGpuLockedClocks SetMemoryLockedClocks ResetMemoryLockedClocks ResetGpuLockedClocks"),
-        (TITAN, (595, 810), "SetGpuLockedClocks SetApplicationsClocks SetApplicationsClocks"),
+        (TITAN, (595, 810), "SetGpuLockedClocks SetApplicationsClocks ResetApplicationsClocks"),
     ],
 )
 def test_a_lease_sets_the_clocks_and_its_end_restores_them(one, connect, name, clocks, setters):
@@ -160,6 +160,56 @@ def test_a_gpu_that_refuses_keeps_someone_elses_lock(one, connect, name, fault, 
     with pytest.raises(ControlError, match=cause):
         connect().lease(gpu, clocks)
     assert simulated.settings() == found and not journals()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_pascal_card_boosts_again_afterwards(one, connect, is_killed):
+    (simulated, gpu), keeper = one("quadro-p2000"), connect()
+    found, boosted_mhz = simulated.settings(), simulated.core_mhz
+    keeper.lease(gpu, gpu.table.nearest(900))
+    if is_killed:
+        kill_keeper()
+        assert reset()[0] == ["restored"]
+    keeper.close()
+    assert simulated.settings() == found and simulated.core_mhz == boosted_mhz > simulated.default_core_mhz
+
+
+def test_application_clocks_serve_where_only_they_are_allowed(one, connect):
+    (simulated, gpu), keeper = one(A100), connect()
+    simulated.no_permission = simulated.anyone_sets_application_clocks = 1
+    found = simulated.settings()
+    for core_mhz in (900, 600):
+        assert keeper.lease(gpu, Clocks(core_mhz, 1593)).clocks.core_mhz == simulated.core_mhz == core_mhz
+    keeper.release(gpu)
+    assert simulated.settings() == found and simulated.core_mhz == 1410 and not journals()
+
+
+def test_a_forbidden_memory_lock_leaves_the_core_clock_to_be_set(one, connect):
+    simulated, gpu = one(A10G)
+    simulated.refuse("SetMemoryLockedClocks", status=4)
+    assert connect().lease(gpu, Clocks(300, 405)).clocks == (300, 6251) == (simulated.core_mhz, simulated.mem_mhz)
+
+
+def test_even_a_reset_that_is_unsupported_has_failed_and_the_keeper_stays_to_try_again(one, connect):
+    (simulated, gpu), keeper = one(A100), connect()
+    keeper.lease(gpu, Clocks(900, 1593))
+    simulated.refuse("ResetGpuLockedClocks")
+    with pytest.raises(ControlError, match="cannot set the clocks"):
+        keeper.release(gpu)
+    keeper.close()
+    assert journals()
+    simulated.refused = b""
+    eventually(lambda: not simulated.lock_high_mhz and not journals() and not helpers("keeper"))
+
+
+def test_a_busy_graphics_process_is_a_stranger(gpu, connect):
+    (real,) = open_gpus()
+    with real.device_file.open() as node, subprocess.Popen(["sleep", "100"], stdin=node) as game:
+        try:
+            gpu.add_process(game.pid, 80, is_graphics=True)
+            assert str(game.pid) in connect().lease(real, Clocks(900, 1593)).standing_down and not gpu.calls()
+        finally:
+            game.kill()
 
 
 def test_unlisted_clocks_are_refused(one, connect):

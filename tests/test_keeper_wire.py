@@ -24,6 +24,7 @@ REQUESTS = {
 REPLIES = {
     '{"v": 1, "service": true, "requests_per_second": 500}': wire.Welcome(True, 500),
     '{"v": 1, "clean": false, "leases": 2}': wire.ResetOutcome(False, 2),
+    '{"v": 1, "clean": false, "leases": 0, "cause": "why"}': wire.ResetOutcome(False, 0, "why"),
     '{"v": 1, "error": "why", "kind": "refused"}': wire.Refusal("why", "refused"),
     '{"v": 1, "clocks": null, "low": [0, 1593], "high": [1410, 1593], "shared": false, "standing_down": "why"}': (
         wire.Grant(None, LOW, HIGH, False, "why")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import ROOT, eventually, run, simulate
@@ -24,7 +25,7 @@ OPTIONAL = """GetName GetPciInfo_v3 GetMinorNumber GetArchitecture GetMigMode Ge
 GetSupportedMemoryClocks GetSupportedGraphicsClocks GetMaxClockInfo GetApplicationsClock GetDefaultApplicationsClock
 GetAutoBoostedClocksEnabled SetAutoBoostedClocksEnabled GetPowerUsage GetTotalEnergyConsumption GetFieldValues
 GetComputeRunningProcesses_v3 GetProcessUtilization GetUtilizationRates SetMemoryLockedClocks SetGpuLockedClocks
-SetApplicationsClocks""".split()
+SetApplicationsClocks GetAPIRestriction GetGraphicsRunningProcesses_v3""".split()
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
@@ -150,6 +151,40 @@ def test_an_idle_context_is_not_computing(pair):
     assert gpu.computing_pids() == []
 
 
+def test_a_graphics_process_counts_once_it_does_more_than_a_desktop(pair):
+    simulated, gpu = pair
+    simulated.add_process(11, 3, is_graphics=True)
+    simulated.add_process(12, 60, is_graphics=True)
+    assert gpu.computing_pids() == [12]
+    simulated.refuse("GetProcessUtilization")
+    assert gpu.computing_pids() == []
+
+
+def test_instant_power_goes_before_the_average(pair):
+    simulated, gpu = pair
+    before_w = gpu.sample().power_w
+    simulated.average_over_s, simulated.draw_w = 1000, 100
+    assert gpu.sample().power_w == 100
+    simulated.refuse("GetFieldValues")
+    assert gpu.sample().power_w == pytest.approx(before_w, rel=0.05)
+
+
+def test_a_device_file_goes_by_the_minor_number(monkeypatch):
+    for simulated in simulate(monkeypatch, "t4,a10g"):
+        simulated.minor_shift = 1
+    assert [gpu.device_file.name for gpu in open_gpus()] == ["nvidia1", "nvidia0"]
+
+
+def test_calls_can_queue_across_gpus(monkeypatch):
+    (slow, _), (first, second) = simulate(monkeypatch, "t4,a10g"), open_gpus()
+    slow.queues_calls, slow.blocks_s = 1, 0.2
+    with ThreadPoolExecutor() as pool:
+        pool.submit(first.nvml.lock_core, 900, 900)
+        eventually(slow.calls)
+        second.sample()
+        assert slow.lock_high_mhz == 900
+
+
 def by_path(monkeypatch, tmp_path, missing=()):
     """The simulated library as any other library would be named, less these calls."""
     (simulated,) = simulate(monkeypatch, "a10g")
@@ -247,7 +282,7 @@ LAYOUTS = {
     "utilisation nvmlUtilization_t": "gpu gpu, memory memory",
 }
 ERRORS = """INVALID_ARGUMENT NOT_SUPPORTED NO_PERMISSION NOT_FOUND INSUFFICIENT_SIZE DRIVER_NOT_LOADED LIBRARY_NOT_FOUND
-FUNCTION_NOT_FOUND GPU_IS_LOST"""
+FUNCTION_NOT_FOUND GPU_IS_LOST UNINITIALIZED"""
 
 
 def _values(tmp_path, header, expressions):
@@ -267,6 +302,8 @@ def test_the_layouts_are_nvidias(tmp_path):
     pairs += [("NVML_CLOCK_GRAPHICS",) * 2, ("NVML_CLOCK_MEMORY", "NVML_CLOCK_MEM")]
     pairs += [("NVML_FIELD_POWER_INSTANT", "NVML_FI_DEV_POWER_INSTANT")]
     pairs += [("NVML_VALUE_UNSIGNED_INT", "NVML_VALUE_TYPE_UNSIGNED_INT")]
+    pairs += [("NVML_ARCHITECTURE_PASCAL", "NVML_DEVICE_ARCH_PASCAL")]
+    pairs += [("NVML_RESTRICTED_APPLICATION_CLOCKS", "NVML_RESTRICTED_API_SET_APPLICATION_CLOCKS")]
     for types, fields in LAYOUTS.items():
         pairs.append([f"sizeof({name})" for name in types.split()])
         for field in fields.split(","):

@@ -150,6 +150,9 @@ def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
         if gpu.is_partitioned():
             detail = f"{gpu.name} is in MIG mode, where all instances share one clock"
             return Check("permission", "fail", detail, f"sudo nvidia-smi -i {gpu.uuid} -mig 0")
+        if why := gpu.capabilities.why_unsettable:
+            mend = "export CLFREQ_MODE=observe  # jobs can still be measured"
+            return Check("permission", "fail", f"{why}, so no clock can be set", mend)
         if ranks.slurm_sets_clocks():
             return Check(
                 "permission",
@@ -165,6 +168,8 @@ def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
         return Check("permission", "fail", str(error), mend)
     if gpu.simulated or _may_set_clocks():
         return Check("permission", "ok", f"{gpu.uuid}: " + ("simulated" if gpu.simulated else "root may set clocks"))
+    if not gpu.capabilities.needs_root:
+        return Check("permission", "ok", f"{gpu.uuid}: this site lets any user set clocks")
     detail = f"setting the clocks of {gpu.uuid} needs root with CAP_SYS_ADMIN, or the service; jobs run at stock"
     return Check("permission", "fail", detail, f"{_SUDO} serve --install")
 

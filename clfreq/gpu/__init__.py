@@ -26,6 +26,7 @@ __all__ = [
     "Sample",
     "Setter",
     "Snapshot",
+    "close_gpus",
     "identify",
     "local_table",
     "match",
@@ -43,6 +44,13 @@ def open_gpus() -> list[Gpu]:
         os.environ["_CLFREQ_SIMULATION"] = str(Simulation(names, state_dir()).path)
         return [*open_nvidia(str(LIBRARY), state_dir())]
     return [*open_nvidia(os.environ.get("CLFREQ_NVML", "").strip() or "libnvidia-ml.so.1")]
+
+
+def close_gpus() -> None:
+    """Lets go of the driver after ``open_gpus``, even one that failed. Its GPUs must not be used again."""
+    from clfreq.gpu import nvml
+
+    nvml.stop()
 
 
 def local_table() -> ClockTable:

@@ -51,6 +51,8 @@ class Capabilities:
     memory_is_fixed: bool  # False where only trying tells
     ceiling: Clocks | None  # the clocks to which a site has lowered the GPU
     default_core_mhz: int | None  # at which the GPU may rest without having boosted
+    why_unsettable: str | None = None  # where it is plain, without trying, that nobody can set its clocks
+    needs_root: bool = True  # to set them
 
 
 class Gpu(Protocol):
@@ -77,7 +79,7 @@ class Gpu(Protocol):
         """From 0 to 1."""
 
     def computing_pids(self) -> list[int]:
-        """The processes that have just computed, by the host's PIDs."""
+        """The processes that have just kept it busy, computing or drawing, by the host's PIDs."""
 
     def is_partitioned(self) -> bool:
         """Whether it is split into instances that share one clock."""

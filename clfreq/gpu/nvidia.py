@@ -9,10 +9,11 @@ from pathlib import Path
 from clfreq.core.clocks import ClockTable
 from clfreq.gpu import nvml
 from clfreq.gpu.base import Capabilities, CoreRange, ErrorKind, GpuError, Sample, SaveSnapshot, Snapshot
-from clfreq.gpu.nvidia_setter import NvidiaSetter
+from clfreq.gpu.nvidia_setter import WITHOUT_LOCKS, NvidiaSetter
 
 CORE_STEP_MHZ = 15  # from Turing on
 COMPUTED_WITHIN_S = 2.0  # NVML samples each process about once a second
+BUSY_GRAPHICS_PERCENT = 10  # a desktop at rest draws with less
 # Volta and Turing have no memory lock, and Hopper's needs a driver reload. On others, trying tells.
 FIXED_MEMORY = ("volta", "turing", "hopper")
 
@@ -51,11 +52,16 @@ class NvidiaGpu:
     def capabilities(self) -> Capabilities:
         found, default = self.nvml.application_clocks(), self.nvml.default_application_clocks()
         is_lowered = found and default and (found.core_mhz < default.core_mhz or found.mem_mhz < default.mem_mhz)
+        why_unsettable = None
+        if not found and self.table.architecture in WITHOUT_LOCKS:
+            why_unsettable = f"{self.name} supports neither locked clocks nor application clocks"
         return Capabilities(
             self.table,
             memory_is_fixed=len(self.table.cores) == 1 or self.table.architecture in FIXED_MEMORY,
             ceiling=found if is_lowered else None,
             default_core_mhz=found.core_mhz if found else None,
+            why_unsettable=why_unsettable,
+            needs_root=not (found and self.nvml.anyone_may_set_application_clocks()),
         )
 
     def is_partitioned(self) -> bool:
@@ -74,15 +80,21 @@ class NvidiaGpu:
         rates = self.nvml.query("GetUtilizationRates")
         return None if rates is None else float(rates.memory / 100)
 
+    def _listed_pids(self, query: str) -> list[int]:
+        return [process.pid for process in self.nvml.query(query) or []]
+
     def computing_pids(self) -> list[int]:
         """NVML also lists idle contexts, which do not count."""
-        listed = [process.pid for process in self.nvml.query("GetComputeRunningProcesses") or []]
-        if not listed:
+        computing = self._listed_pids("GetComputeRunningProcesses")
+        drawing = self._listed_pids("GetGraphicsRunningProcesses")
+        if not computing and not drawing:
             return []
-        if (busy := self.nvml.busy_pids(COMPUTED_WITHIN_S)) is not None:
-            return sorted(busy.intersection(listed))
-        rates = self.nvml.query("GetUtilizationRates")  # it cannot say who is busy, so any of them may be
-        return listed if rates is None or rates.gpu else []
+        if (samples := self.nvml.busy_percents(COMPUTED_WITHIN_S)) is not None:
+            busy_from = dict.fromkeys(drawing, BUSY_GRAPHICS_PERCENT) | dict.fromkeys(computing, 1)
+            return sorted({pid for pid, percent in samples if pid in busy_from and percent >= busy_from[pid]})
+        # It cannot say who is busy, so any that computes may be. A desktop is always there, and is no evidence.
+        rates = self.nvml.query("GetUtilizationRates")
+        return computing if rates is None or rates.gpu else []
 
     def setter(self, left_behind: Snapshot | None, save: SaveSnapshot, site_lock: CoreRange | None) -> NvidiaSetter:
         return NvidiaSetter(self, self.nvml, left_behind, save, site_lock)

@@ -14,9 +14,11 @@ from functools import partial
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu.base import CoreRange, ErrorKind, Gpu, GpuError, SaveSnapshot, Snapshot
-from clfreq.gpu.nvml import NvmlDevice
+from clfreq.gpu.nvml import ARCHITECTURES, NvmlDevice
 
-_CHANGED_NOTHING = (ErrorKind.UNSUPPORTED, ErrorKind.PERMISSION, ErrorKind.INVALID)
+WITHOUT_LOCKS = ("kepler", "maxwell", "pascal")
+_NOT_TO_BE_HAD = (ErrorKind.UNSUPPORTED, ErrorKind.PERMISSION)
+_CHANGED_NOTHING = (*_NOT_TO_BE_HAD, ErrorKind.INVALID)
 
 logger = logging.getLogger("clfreq")
 
@@ -69,11 +71,13 @@ class NvidiaSetter:
         self._gpu, self._nvml, self._save, self._site_lock = gpu, device, save, site_lock
         self._can_lock = self._can_lock_memory = True  # until the GPU says otherwise
         self._ceiling: Clocks | None = None
+        self._is_guesswork = False  # whether the snapshot may name locks that this GPU does not have
         try:
             self._undo = _NOTHING if left_behind is None else Undo.of(left_behind)
         except (LookupError, TypeError, ValueError):
             logger.warning("the journal of %s is damaged: locks can be undone, but application clocks cannot", gpu.uuid)
             self._undo = Undo(core_lock=True, memory_lock=True, site_lock=site_lock)
+            self._is_guesswork = True
 
     @property
     def snapshot(self) -> Snapshot | None:
@@ -107,18 +111,19 @@ class NvidiaSetter:
             self._set(partial(self._nvml.set_auto_boost, False), replace(self._undo, auto_boost=True))
         if clocks == self.clocks:
             return
-        self._lock_core(clocks.core_mhz)
-        if self._can_lock:
+        refusal = self._lock_core(clocks.core_mhz) if self._can_lock else None
+        if self._can_lock and not refusal:
             self.clocks = Clocks(clocks.core_mhz, self._lock_memory(clocks.mem_mhz))
         else:
-            self._set_application_clocks(clocks)
-            self.clocks = clocks
+            self._set_application_clocks(clocks, refusal)
+            self.clocks, self._can_lock = clocks, False
 
-    def _lock_core(self, core_mhz: int) -> None:
-        is_in_force = self.clocks and self.clocks.core_mhz == core_mhz
-        if self._can_lock and not is_in_force:
-            undo = replace(self._undo, core_lock=True, site_lock=self._site_lock)
-            self._can_lock = self._set(partial(self._nvml.lock_core, core_mhz, core_mhz), undo)
+    def _lock_core(self, core_mhz: int) -> GpuError | None:
+        """Returns the refusal, where application clocks may still serve."""
+        if self.clocks and self.clocks.core_mhz == core_mhz:
+            return None
+        undo = replace(self._undo, core_lock=True, site_lock=self._site_lock)
+        return self._set(partial(self._nvml.lock_core, core_mhz, core_mhz), undo)
 
     def _lock_memory(self, mem_mhz: int) -> int:
         """Returns the memory clock that is then in force."""
@@ -130,24 +135,29 @@ class NvidiaSetter:
                 self._record(replace(self._undo, memory_lock=False))
         elif self._can_lock_memory and not is_in_force:
             undo = replace(self._undo, memory_lock=True)
-            self._can_lock_memory = self._set(partial(self._nvml.lock_memory, mem_mhz), undo)
+            self._can_lock_memory = not self._set(partial(self._nvml.lock_memory, mem_mhz), undo)
         return mem_mhz if self._can_lock_memory else unlocked_mhz
 
-    def _set_application_clocks(self, clocks: Clocks) -> None:
-        found = self._found_application_clocks()
-        undo = replace(self._undo, application_clocks=found)
-        if not found or not self._set(partial(self._nvml.set_application_clocks, clocks), undo):
+    def _set_application_clocks(self, clocks: Clocks, locks_refusal: GpuError | None) -> None:
+        found, refusal = self._found_application_clocks(), None
+        if found:
+            undo = replace(self._undo, application_clocks=found)
+            refusal = self._set(partial(self._nvml.set_application_clocks, clocks), undo)
+        if not found or refusal:
+            for error in (locks_refusal, refusal):
+                if error and error.kind is ErrorKind.PERMISSION:
+                    raise error
             raise ControlError(f"{self._gpu.name} supports neither locked clocks nor application clocks")
         if self._nvml.application_clocks() != clocks:
-            raise ControlError(f"{self._gpu.name} has no locked clocks, and its driver ignores application clocks")
+            raise ControlError(f"{self._gpu.name} takes no locked clocks, and its driver ignores application clocks")
 
     def _record(self, undo: Undo) -> None:
         if undo != self._undo:
             self._save(undo.snapshot())
             self._undo = undo
 
-    def _set(self, call: Callable[[], None], undo: Undo) -> bool:
-        """Journal, then set. False where the GPU lacks the call."""
+    def _set(self, call: Callable[[], None], undo: Undo) -> GpuError | None:
+        """Journal, then set. Returns the refusal of a call that the GPU lacks or forbids, and has not taken before."""
         before = self._undo
         self._record(undo)
         try:
@@ -155,19 +165,36 @@ class NvidiaSetter:
         except GpuError as error:
             if error.kind in _CHANGED_NOTHING:
                 self._record(before)  # a needless reset would erase someone else's lock
-            if error.kind is not ErrorKind.UNSUPPORTED:
+            if error.kind not in _NOT_TO_BE_HAD or undo == before:
                 raise
-            return False
-        return True
+            return error
+        return None
+
+    def _undo_lock(self, call: Callable[[], None]) -> None:
+        """A keeper can be killed between the journal and learning that the GPU has no locks."""
+        try:
+            call()
+        except GpuError as error:
+            has_none = self._is_guesswork or ARCHITECTURES.get(self._nvml.query("GetArchitecture")) in WITHOUT_LOCKS
+            if error.kind is not ErrorKind.UNSUPPORTED or not has_none:
+                raise
+
+    def _undo_application_clocks(self, found: Clocks) -> None:
+        """From Pascal on, setting them turns boost off, even at the defaults. Only a reset turns it on again."""
+        if found == self._nvml.default_application_clocks():
+            self._nvml.reset_application_clocks()
+        else:
+            self._nvml.set_application_clocks(found)
 
     def _steps_back(self) -> Iterator[Callable[[], None]]:
         nvml, undo = self._nvml, self._undo
         if undo.memory_lock:
-            yield nvml.unlock_memory
+            yield partial(self._undo_lock, nvml.unlock_memory)
         if undo.core_lock:
-            yield partial(nvml.lock_core, *undo.site_lock) if undo.site_lock else nvml.unlock_core
+            unlock = partial(nvml.lock_core, *undo.site_lock) if undo.site_lock else nvml.unlock_core
+            yield partial(self._undo_lock, unlock)
         if undo.application_clocks:
-            yield partial(nvml.set_application_clocks, undo.application_clocks)
+            yield partial(self._undo_application_clocks, undo.application_clocks)
         if undo.auto_boost is not None:
             yield partial(nvml.set_auto_boost, bool(undo.auto_boost))
 
@@ -178,9 +205,8 @@ class NvidiaSetter:
             try:
                 step()
             except GpuError as error:
-                if error.kind is not ErrorKind.UNSUPPORTED:
-                    failure = error
+                failure = error
         if failure:
             raise failure
         self._save(None)
-        self._undo = _NOTHING
+        self._undo, self._is_guesswork = _NOTHING, False

@@ -26,8 +26,10 @@ _ERRORS = {
     9: (ErrorKind.FAILED, "the driver is not loaded"),
     13: (ErrorKind.UNSUPPORTED, "not in this library"),
     15: (ErrorKind.LOST, "the GPU is lost"),
+    17: (ErrorKind.FAILED, "the operating system blocks access to the GPU"),
     18: (ErrorKind.FAILED, "the library does not match the driver"),
     26: (ErrorKind.UNSUPPORTED, "deprecated"),
+    999: (ErrorKind.FAILED, "the driver's unknown error"),
 }
 
 
@@ -51,6 +53,13 @@ def start(library: str) -> int:
     pynvml._nvmlGetFunctionPointer_cache.clear()
     _call("start NVML", pynvml.nvmlInit)
     return int(_call("count the GPUs", pynvml.nvmlDeviceGetCount))
+
+
+def stop() -> None:
+    """Undoes one ``start``, if there was one. After the last, every device is void and the driver can be unloaded."""
+    with contextlib.suppress(pynvml.NVMLError):
+        if pynvml.nvmlLib:
+            pynvml.nvmlShutdown()
 
 
 class NvmlDevice:
@@ -90,6 +99,10 @@ class NvmlDevice:
     def default_application_clocks(self) -> Clocks | None:
         return self._clocks("GetDefaultApplicationsClock")
 
+    def anyone_may_set_application_clocks(self) -> bool:
+        is_restricted = self.query("GetAPIRestriction", pynvml.NVML_RESTRICTED_API_SET_APPLICATION_CLOCKS)
+        return is_restricted is not None and not is_restricted
+
     def auto_boost(self) -> bool | None:
         state = self.query("GetAutoBoostedClocksEnabled")
         return None if state is None else bool(state[0])
@@ -100,12 +113,13 @@ class NvmlDevice:
     def energy_mj(self) -> int | None:
         return self._optional(self.calls.energy_mj)
 
-    def busy_pids(self, within_s: float) -> set[int] | None:
+    def busy_percents(self, within_s: float) -> list[tuple[int, int]] | None:
+        """Samples of a PID and its use of the cores. None where the GPU cannot say."""
         try:
             samples = pynvml.nvmlDeviceGetProcessUtilization(self.handle, int((time.time() - within_s) * 1e6))
         except pynvml.NVMLError as error:
-            return set() if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
-        return {sample.pid for sample in samples if sample.smUtil}
+            return [] if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+        return [(sample.pid, sample.smUtil) for sample in samples]
 
     def _set(self, setter: str, *mhz: int) -> None:
         _call(f"set the clocks of {self.name}", self.calls.set, setter, *mhz)
@@ -124,6 +138,9 @@ class NvmlDevice:
 
     def set_application_clocks(self, clocks: Clocks) -> None:
         self._set("set_application_clocks", clocks.mem_mhz, clocks.core_mhz)
+
+    def reset_application_clocks(self) -> None:
+        self._set("reset_application_clocks")
 
     def set_auto_boost(self, enabled: bool) -> None:
         _call(f"set auto-boost of {self.name}", pynvml.nvmlDeviceSetAutoBoostedClocksEnabled, self.handle, enabled)

@@ -23,13 +23,16 @@ class PlainCalls:
         "lock_memory": "nvmlDeviceSetMemoryLockedClocks",
         "unlock_memory": "nvmlDeviceResetMemoryLockedClocks",
         "set_application_clocks": "nvmlDeviceSetApplicationsClocks",
+        "reset_application_clocks": "nvmlDeviceResetApplicationsClocks",
     }
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 
     def set(self, setter: str, *mhz: int) -> None:
-        getattr(pynvml, self._SETTERS[setter])(self._handle, *mhz)
+        if not (function := getattr(pynvml, self._SETTERS[setter], None)):  # deprecated calls will leave pynvml
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        function(self._handle, *mhz)
 
     def energy_mj(self) -> int:
         return int(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle))

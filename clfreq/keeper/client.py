@@ -14,12 +14,13 @@ from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu import ErrorKind, Gpu, GpuError
 from clfreq.keeper import site
 from clfreq.keeper.allowance import Allowance
+from clfreq.keeper.journal import Journal
 from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system import ranks, spawn
 from clfreq.wire import keeper as wire
 from clfreq.wire.keeper import Grant
 
-__all__ = ["PATIENCE_S", "Grant", "KeeperClient", "KeeperGone"]
+__all__ = ["PATIENCE_S", "Grant", "KeeperClient", "KeeperGone", "is_in_journal", "unrestored"]
 
 PATIENCE_S = 10.0
 
@@ -32,6 +33,20 @@ def _error_of(refusal: wire.Refusal) -> GpuError:
     kind = next((known for known in ErrorKind if known.value == refusal.kind), ErrorKind.FAILED)
     advice = " (setting clocks needs root, or `clfreq serve`)" if kind is ErrorKind.PERMISSION else ""
     return GpuError(kind, f"{refusal.error}{advice}")
+
+
+def is_in_journal(gpu: Gpu) -> bool:
+    """Whether something is still to be undone on the GPU. A journal that cannot be read may hold anything."""
+    try:
+        with contextlib.closing(StateFolder.open()) as folder:
+            return Journal(folder).has_entry(gpu.uuid)
+    except (ControlError, OSError):
+        return True
+
+
+def unrestored(gpu: Gpu, cause: object) -> str:
+    """What the user is told."""
+    return f"{gpu.name} could not be restored ({cause}): run `clfreq reset`"
 
 
 def _start_keeper(folder: StateFolder) -> None:
@@ -141,7 +156,13 @@ class KeeperClient:
         return self._grant(gpu, wire.Lease(gpu.uuid, clocks, auto_boost, lasts_s))
 
     def release(self, gpu: Gpu) -> Grant:
-        return self._grant(gpu, wire.Release(gpu.uuid))
+        """Raises ControlError if the GPU is then neither restored nor leased by another job."""
+        grant = self._grant(gpu, wire.Release(gpu.uuid))
+        if not grant.clocks and is_in_journal(gpu):  # another job may have come since, which only the keeper knows
+            outcome = self.reset(gpu)
+            if not outcome.clean and not outcome.leases:
+                raise ControlError(outcome.cause or "the keeper's log says why")
+        return grant
 
     def reset(self, gpu: Gpu) -> wire.ResetOutcome:
         return self._ask_about(gpu, wire.Reset(gpu.uuid), wire.ResetOutcome)

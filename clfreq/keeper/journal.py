@@ -35,6 +35,9 @@ class Journal:
     def uuids(self) -> list[str]:
         return sorted(path.stem.removeprefix("journal-") for path in self._folder.path.glob("journal-*.json"))
 
+    def has_entry(self, uuid: str) -> bool:
+        return (self._folder.path / _file_name(uuid)).exists()
+
     def left_behind(self) -> list[str]:
         """The GPUs with something to undo, whether or not a keeper is looking after them."""
         return [uuid for uuid in self.uuids() if self.read(uuid) is not None]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import time
@@ -52,7 +51,7 @@ class Leases:
         self._held: dict[Client, HeldLease] = {}
         self._standing_down: str | None = None
         self._looked_for_strangers_s = -math.inf
-        self._is_stuck = False  # whether a failed restore has been logged
+        self._why_stuck: str | None = None  # the cause, while restoring fails
 
     @property
     def needs_checks(self) -> bool:
@@ -74,7 +73,7 @@ class Leases:
                 self._give_back(client)
             elif isinstance(request, wire.Reset):
                 self.check()
-                return wire.ResetOutcome(self._control.is_as_found, len(self._held))
+                return wire.ResetOutcome(self._control.is_as_found, len(self._held), self._why_stuck)
             low, high = self._control.bounds()
             return wire.Grant(self._control.clocks, low, high, len(self._held) > 1, self.status.standing_down)
         except ControlError as error:
@@ -156,21 +155,25 @@ class Leases:
         """If the GPU cannot be brought in line with the leases, nobody keeps one."""
         try:
             self._settle()
-            self._is_stuck = False
+            self._why_stuck = None
         except ControlError as error:
             self._held.clear()
             self._restore_after(error)
         self._publish()
 
     def _restore_after(self, error: ControlError) -> None:
+        is_news = not self._why_stuck
         for _ in range(RESTORE_TRIES):
-            with contextlib.suppress(ControlError):
+            try:
                 self._control.restore()
+            except ControlError as failure:
+                self._why_stuck = str(failure)
+            else:
+                self._why_stuck = None
                 logger.warning("%s; its leases have ended", error)
                 return
-        if not self._is_stuck:
+        if is_news:
             logger.error("%s is not as it was found (%s); the journal keeps what to undo", self.gpu.uuid, error)
-        self._is_stuck = True
 
     def _settle(self) -> None:
         if self._held and time.monotonic() - self._looked_for_strangers_s >= CHECK_EVERY_S:

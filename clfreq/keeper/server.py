@@ -20,14 +20,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from clfreq.core.errors import ControlError, printable
-from clfreq.gpu import ErrorKind, open_gpus
+from clfreq.gpu import ErrorKind
 from clfreq.keeper import site
 from clfreq.keeper.callers import Caller
 from clfreq.keeper.connection import Connection, Offence
 from clfreq.keeper.gpu_thread import GpuThread
 from clfreq.keeper.inbox import Inbox
 from clfreq.keeper.journal import Journal
-from clfreq.keeper.leases import Leases
+from clfreq.keeper.leases import CHECK_EVERY_S
+from clfreq.keeper.served_gpus import ServedGpus
 from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system import log
 from clfreq.wire import keeper as wire
@@ -37,6 +38,8 @@ SPARE_DESCRIPTORS = 128  # for the driver, the journal and /proc
 HALF_SENT_S = 2.0
 FIRST_JOB_S = 5.0  # after which a job's keeper takes it that the job has died
 RECOVERY_S = 0.5  # for which serving waits until what was left behind is undone, which takes some 10 ms
+IDLE_S = 2.0  # without a job, after which the service lets go of the driver
+RETRY_FOR_S = 10.0  # after the last job, for which a job's keeper stays to try a failed restore again
 COMPLAINTS_PER_MINUTE = 60  # about each user
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -78,32 +81,23 @@ class Keeper:
         self._half_sent: dict[Connection, float] = {}  # when each is to be dropped, the earliest first
         self._complaints: Counter[int] = Counter()  # by user, in this minute
         self._minute = self._turn = 0
-        self.gpus: dict[str, GpuThread] = {}
-        self._why_unusable: dict[str, str] = {}  # by UUID
-        self._why_no_gpus: str | None = None
+        self._users: set[Connection] = set()  # those that have asked about a GPU
+        self.gpus = ServedGpus(Journal(folder), rules, self._crash)
         try:
-            self._start_threads()
+            self._recover()
         except BaseException:
             self.close()
             raise
+        self._used_s = time.monotonic()
 
-    def _start_threads(self) -> None:
+    def _recover(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)  # until it serves, so that none cuts a restore short
         try:
-            gpus = open_gpus()
-        except ControlError as error:
-            if self._is_service:
+            self.gpus.open()
+        except ControlError:
+            if self._is_service:  # a job's keeper tries again at each request, and gives the cause in its answer
                 raise
-            gpus, self._why_no_gpus = [], str(error)
-        signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)  # the threads inherit this, so no signal interrupts a setter
-        for gpu in gpus:
-            try:
-                self.gpus[gpu.uuid] = GpuThread(Leases(gpu, Journal(self._folder), self._rules), self._crash)
-            except ControlError as error:
-                self._why_unusable[gpu.uuid] = str(error)
-                logger.error("%s: %s", gpu.uuid, error)
-        deadline_s = time.monotonic() + RECOVERY_S
-        for thread in self.gpus.values():
-            thread.has_recovered.wait(max(0, deadline_s - time.monotonic()))
+        self.gpus.await_recovery(RECOVERY_S)
 
     def _crash(self, error: Exception) -> None:
         """From a GPU's thread. Ends the keeper, since that GPU's clients would otherwise wait for ever."""
@@ -114,15 +108,12 @@ class Keeper:
         self._inbox.post(raise_it)
 
     def close(self) -> None:
-        """Ends every lease, on all GPUs at once, and returns when they are restored."""
-        for thread in self.gpus.values():
-            thread.stop()
-        for thread in self.gpus.values():
-            thread.join()
+        """Ends every lease, and returns when the GPUs are restored."""
+        self.gpus.close()
         self._inbox.close()
 
     def serve(self, listener: socket.socket) -> None:
-        """Until a signal or, unless it is the service, until nobody is connected."""
+        """Until a signal or, unless it is the service, until nobody is connected and a restore has had its time."""
         listener.setblocking(False)
         try:
             with _ending_signals() as signalled:
@@ -133,7 +124,7 @@ class Keeper:
             self._folder.remove(SOCKET)
 
     def _loop(self, listener: socket.socket, signalled: socket.socket) -> None:
-        timeout_s = None if self._is_service else FIRST_JOB_S
+        timeout_s: float | None = IDLE_S if self._is_service else FIRST_JOB_S
         while True:
             ready = {key.fileobj: key.data for key, _ in self._selector.select(timeout_s)}
             if signalled in ready:
@@ -143,9 +134,27 @@ class Keeper:
             if listener in ready:
                 self._accept(listener)
             self._take_turns([connection for connection in ready.values() if connection and not connection.is_ending])
-            timeout_s = self._drop_half_sent()
-            if not self._is_service and not self._connections_of.total():
+            timeouts_s = (self._drop_half_sent(), self._rest())
+            timeout_s = min((one for one in timeouts_s if one is not None), default=None)
+            if not self._is_service and self._may_leave():
                 return
+
+    def _may_leave(self) -> bool:
+        has_given_up = time.monotonic() - self._used_s > RETRY_FOR_S
+        return not self._connections_of.total() and (self.gpus.are_at_rest or has_given_up)
+
+    def _rest(self) -> float | None:
+        """A service closes GPUs that nobody has needed for a while. Returns the seconds until the next look."""
+        if self._users or not self.gpus.are_open:
+            return None
+        if not self.gpus.are_at_rest:
+            return CHECK_EVERY_S
+        if not self._is_service:
+            return None
+        if (left_s := self._used_s + IDLE_S - time.monotonic()) > 0:
+            return left_s
+        self.gpus.close()
+        return None
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -200,14 +209,19 @@ class Keeper:
         if isinstance(request, wire.Hello):
             self._answer(connection, wire.Welcome(self._is_service, self._rules.requests_per_second))
         elif not isinstance(request, wire.GpuRequest):
-            self._answer(connection, wire.Overview({uuid: gpu.leases.status for uuid, gpu in self.gpus.items()}))
-        elif thread := self.gpus.get(request.gpu):
-            connection.gpus.add(request.gpu)
-            self._delegate(connection, thread, partial(thread.leases.answer, client, request, connection.proof))
+            self._answer(connection, wire.Overview(self.gpus.status()))
         else:
-            unseen = f"the keeper does not see the GPU {request.gpu[:64]}"
-            cause = self._why_no_gpus or self._why_unusable.get(request.gpu, unseen)
-            self._answer(connection, wire.Refusal(cause, ErrorKind.REFUSED.value))
+            self._pass_on(connection, request)
+
+    def _pass_on(self, connection: Connection, request: wire.GpuRequest) -> None:
+        try:
+            thread = self.gpus.thread_of(request.gpu)
+        except ControlError as error:
+            return self._answer(connection, wire.Refusal(str(error), ErrorKind.REFUSED.value))
+        self._users.add(connection)
+        connection.gpus.add(request.gpu)
+        work = partial(thread.leases.answer, connection.client, request, connection.proof)
+        return self._delegate(connection, thread, work)
 
     def _delegate(self, connection: Connection, thread: GpuThread, work: Callable[[], wire.Reply | None]) -> None:
         def task() -> None:
@@ -237,7 +251,7 @@ class Keeper:
         self._selector.unregister(connection.socket)
         self._half_sent.pop(connection, None)
         for uuid in connection.gpus:
-            thread = self.gpus[uuid]
+            thread = self.gpus.thread_of(uuid)
             self._delegate(connection, thread, partial(thread.leases.dismiss, connection.client))
         if offence:
             self._complain(connection.client.caller, f"dropped: {offence}")
@@ -247,6 +261,9 @@ class Keeper:
         if connection.is_ending and not connection.open_tasks:
             self._connections_of[connection.client.caller.uid] -= 1
             connection.close()
+            if connection in self._users:
+                self._users.remove(connection)
+                self._used_s = time.monotonic()
 
     def _complain(self, caller: Caller, what: str) -> None:
         if (minute := int(time.monotonic() / 60)) != self._minute:
@@ -262,6 +279,8 @@ def main() -> None:
     folder_fd, listener_fd = map(int, sys.argv[1:])
     folder = StateFolder(folder_fd)
     with contextlib.closing(Keeper(folder, site.from_environment(), is_service=False)) as keeper:
+        if chosen := os.environ.get("CLFREQ_STATE_DIR"):  # simulated GPUs live there, and may be opened later
+            os.environ["CLFREQ_STATE_DIR"] = os.path.abspath(chosen)
         os.chdir("/")  # it may outlive the job, whose folder must not stay busy
         logger.info("serving %s in %s", ", ".join(keeper.gpus) or "no GPU", folder.name)
         keeper.serve(socket.socket(fileno=listener_fd))

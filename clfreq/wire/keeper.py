@@ -131,6 +131,14 @@ class Grant(Reply):
 class ResetOutcome(Reply):
     clean: bool  # whether the GPU is as it was found
     leases: int
+    cause: str | None = None  # of a failed restore; earlier releases give none
+
+    def to_json(self) -> Json:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    @classmethod
+    def from_json(cls, message: Json) -> ResetOutcome:
+        return cls(message["clean"], message["leases"], message.get("cause"))
 
 
 def _by_name(clocks: Clocks | None) -> Json | None:
