@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from clfreq.core.clocks import Clocks
-from clfreq.core.errors import ControlError
 from clfreq.core.settings import Settings
 from clfreq.governor.control import Options
 from clfreq.governor.control.budget import limit_of
 from clfreq.governor.control.decision import NO_LEASE, Wish
 from clfreq.governor.control.lookahead import Lookahead
-from clfreq.governor.device_loop import UNGOVERNED, DeviceLoop, Setup
-from clfreq.governor.lease import LASTS_S, State
-from clfreq.governor.machine import Keeper, Machine
+from clfreq.governor.device_loop import SAMPLED_POWER_S, UNGOVERNED, DeviceLoop, Setup
+from clfreq.governor.energy import Count
+from clfreq.governor.keeper_line import KeeperLine
+from clfreq.governor.lease import State
+from clfreq.governor.machine import Machine
 from clfreq.governor.measure import events
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.meter import PAUSE_S
 from clfreq.governor.measure.workload import Workload
+from clfreq.governor.profiles import Guarded
 from clfreq.governor.recorder import Recorder
 from clfreq.governor.trace import Tracer
 from clfreq.gpu import Gpu, GpuError
-from clfreq.keeper.client import Grant, KeeperGone
+from clfreq.gpu.readback import Readback
+from clfreq.keeper.client import Grant, unrestored
+from clfreq.keeper.stock_memory import StockMemory
 
 RESTING_ABOVE = 0.7  # of the top clock; an idle GPU that shows more has not lowered its clock
 NEAR_LISTED = 0.1  # CLFREQ_CLOCKS may be this far from a listed clock
+BUSY_WITHIN_S = 0.01  # of a launch, the GPU's clocks are those under load
+RESTORE_AGAIN_S = 1.0  # after one that failed
 FASTEST_FIRST = ("fastest", "balanced", "ed2p", "edp", "greenest")
 
 
@@ -57,9 +63,21 @@ class _User:
         return math.inf if self.running else self.ended_s
 
 
-def _setup(gpu: Gpu, has_counter: bool, lookahead: Lookahead) -> Setup:
+class _Answer(NamedTuple):
+    """The keeper's, as it gave it."""
+
+    grant: Grant
+    asked_s: float
+    done_s: float
+
+    @property
+    def is_shared(self) -> bool:
+        return self.grant.shared or bool(self.grant.standing_down)
+
+
+def _setup(gpu: Gpu, idle_mhz: int, top_mem_mhz: int, has_counter: bool, lookahead: Lookahead) -> Setup:
     """Until a kernel shows better, stock is the highest clock that the GPU may boost to, which errs towards speed."""
-    capabilities, idle_mhz = gpu.capabilities, gpu.sample().core_mhz or 0
+    capabilities = gpu.capabilities
     table, stock, resting_mhz = capabilities.table, capabilities.table.stock, None
     if capabilities.ceiling:
         stock = table.nearest(*capabilities.ceiling)
@@ -68,8 +86,9 @@ def _setup(gpu: Gpu, has_counter: bool, lookahead: Lookahead) -> Setup:
             resting_mhz = idle_mhz
         else:
             stock = table.nearest(idle_mhz)
-    low = Clocks(0, table.top.mem_mhz if capabilities.memory_is_fixed else 0)
-    high = Clocks(max(table.pairs).core_mhz, table.top.mem_mhz)
+    stock = table.nearest(stock.core_mhz, min(stock.mem_mhz, top_mem_mhz))
+    low = Clocks(0, top_mem_mhz if capabilities.memory_is_fixed else 0)
+    high = Clocks(max(table.pairs).core_mhz, top_mem_mhz)
     return Setup(table, stock, low, high, has_counter, Options(lookahead, resting_mhz))
 
 
@@ -87,32 +106,46 @@ class GovernedGpu:
     def __init__(self, gpu: Gpu, matched_by: str, context: Context) -> None:
         machine = context.machine
         self.gpu, self.matched_by = gpu, matched_by
-        self.recorder = Recorder(gpu, machine.now_s())
-        self.profiles = machine.profiles(gpu)
+        self.recorder = Recorder(gpu, machine.now_s, context.note)
+        self.profiles = Guarded(machine.profiles(gpu), lambda: self.is_trusted)
         self.settings = Settings()  # the latest that held
         self.failure: str | None = None
         self.standing_down: str | None = None
         self.refusal: str | None = None  # of some process's settings
         self.is_lost = False  # it can no longer be read
+        self.is_restored = True  # False while a lease has ended and the clocks have not come back
         self._context = context
         self._users: dict[int, _User] = {}  # by process
         self._configured = UNGOVERNED
         self._is_coupled = machine.is_one_of_several_ranks
         self._is_opened = self._is_proven = False
         self._openings = 0  # that the keeper has yet to answer
-        self._keeper: Keeper | None = None  # only errands touch it
+        self._is_ending = False  # whether the keeper has yet to end the lease after a failure
+        self._restore_at_s = math.inf
+        self._keeper = KeeperLine(gpu, machine.keeper)
+        self._answer: _Answer | None = None  # the latest
+        self._readback, self._is_ignored = Readback(gpu.name), False
         self._keeper_errands, self._counter_errands = machine.errands(), machine.errands()
-        setup = _setup(gpu, self.recorder.has_counter, context.lookahead)
+        self._memory, idle = StockMemory(gpu.table), gpu.sample()
+        self._memory.learns_from(self._now_s(), idle.mem_mhz)  # a context is load enough for some GPUs
+        setup = _setup(gpu, idle.core_mhz or 0, self._memory.mhz, self.recorder.energy.is_counted, context.lookahead)
         model, model_file = machine.model(gpu, context.note)
-        self.loop = DeviceLoop(setup, model, self, context.tracer.follow(gpu.name, setup, model_file))
+        self._trace = context.tracer.follow(gpu.name, setup, model_file)
+        self.loop = DeviceLoop(setup, model, self, self._after_turn)
 
     @property
     def is_controlled(self) -> bool:
         return self.loop.lease.state is not State.CLOSED and not self.failure and not self.standing_down
 
     @property
+    def is_trusted(self) -> bool:
+        """Whether its measurements are of the clocks that were set, by sensors that agree."""
+        return not self._is_ignored and not self.recorder.energy.is_disputed
+
+    @property
     def is_opening(self) -> bool:
-        return self._openings > 0
+        """Also while a failure is yet to be told."""
+        return self._openings > 0 or self._is_ending
 
     @property
     def is_at_rest(self) -> bool:
@@ -170,16 +203,8 @@ class GovernedGpu:
         self._is_opened = True
         self._openings += 1
         self._is_proven |= must_prove
-        space = self.loop.meter.space
-        proof = space.stock if must_prove else None
-        self._request(partial(self._open, proof), is_opening=True)
-
-    def _open(self, proof: Clocks | None, keeper: Keeper) -> Grant:
-        grant = keeper.open(self.gpu)
-        if proof:
-            keeper.lease(self.gpu, self.gpu.table.nearest(*map(min, proof, grant.high)))
-            grant = keeper.release(self.gpu)
-        return grant
+        proof = Clocks(self.loop.meter.space.stock.core_mhz, self.gpu.table.top.mem_mhz) if must_prove else None
+        self._request(partial(self._keeper.open, proof), is_opening=True)
 
     def fault_in(self, settings: Settings) -> str | None:
         """Why these settings cannot hold here."""
@@ -195,23 +220,17 @@ class GovernedGpu:
         if self.failure:  # the loop has yet to hear of it, and would never end a lease that was taken now
             return
         if wish is NO_LEASE:
-            self._request(lambda keeper: keeper.release(self.gpu))
+            self._request(self._keeper.release)
         else:
-            clocks = None if wish == STOCK else wish
-            self._request(lambda keeper: keeper.lease(self.gpu, clocks, lasts_s=LASTS_S))
+            self._request(partial(self._keeper.lease, None if wish == STOCK else self._memory.asking(wish)))
 
-    def _request(self, request: Callable[[Keeper], Grant], is_opening: bool = False) -> None:
+    def _request(self, request: Callable[[], Grant], is_opening: bool = False) -> None:
         # Not the time at which the turn began: what the controller has taken since is no part of a switch.
         asked_s, pids = self._now_s(), self._context.pids()
 
         def work() -> Grant:
-            try:
-                self._keeper = self._keeper or self._context.machine.keeper()
-                self._keeper.pids = pids
-                return request(self._keeper)
-            except ControlError as error:
-                self._hang_up(restore=isinstance(error, KeeperGone))
-                raise
+            self._keeper.pids = pids
+            return request()
 
         def then(answer: Grant | Exception) -> None:
             self._openings -= is_opening
@@ -219,35 +238,55 @@ class GovernedGpu:
 
         self._keeper_errands.run(work, then)
 
-    def _hang_up(self, restore: bool = False) -> None:
-        """Which ends the lease. The next keeper undoes what a dead one's journal holds as it starts."""
-        keeper, self._keeper = self._keeper, None
-        if keeper:
-            keeper.close()
-        if keeper and restore:
-            with contextlib.suppress(ControlError):
-                self._context.machine.keeper().close()
-
     def _granted(self, grant: Grant, asked_s: float) -> None:
         if self.failure:
             return
-        now_s, is_shared = self._context.machine.now_s(), grant.shared or bool(grant.standing_down)
-        self.loop.post(events.Granted(asked_s, now_s, grant.clocks or STOCK, grant.low, grant.high, is_shared))
+        self._answer = answer = _Answer(grant, asked_s, self._now_s())
+        self._memory.granted(answer.done_s, grant)
+        self._post(answer)
+        if fault := self._readback.answered(asked_s, answer.done_s, grant.clocks, answer.is_shared):
+            self._is_ignored = True
+            self.fail(fault)
         if grant.standing_down and not self.standing_down:
             self._context.complain(self, f"standing down on {self.gpu.name}: {grant.standing_down}")
         self.standing_down = grant.standing_down or self.standing_down
 
+    def _post(self, answer: _Answer) -> None:
+        grant = self._memory.as_reached(answer.grant)
+        setting = grant.clocks or STOCK
+        self.loop.post(events.Granted(answer.asked_s, answer.done_s, setting, grant.low, grant.high, answer.is_shared))
+
     def fail(self, cause: str) -> None:
-        """Ends the control for good. The loop hears of it once the lease has ended."""
+        """Ends the control for good. The loop and the user hear of it once it is known whether the clocks are back."""
+
+        def then(why_not: str | Exception | None) -> None:
+            self._is_ending = False
+            self._ended(why_not)
+            self.failure = unrestored(self.gpu, why_not) if why_not else cause
+            self._context.complain(self, self.failure)
+            self.loop.post(events.Refused(self._now_s()))
+
         if not self.failure:
-            self.failure = cause
-            self._context.complain(self, cause)
-            self._keeper_errands.run(self._hang_up, lambda _: self.loop.post(events.Refused(self._now_s())))
+            self.failure, self._is_ending = cause, True
+            self._keeper_errands.run(self._keeper.end, then)
+
+    def _ended(self, why_not: str | Exception | None) -> None:
+        self.is_restored = not why_not
+        self._restore_at_s = self._now_s() + RESTORE_AGAIN_S if why_not else math.inf
 
     def close(self) -> None:
         """Returns once the lease has ended."""
-        self._keeper_errands.run(self._hang_up, lambda _: None)
+        self._keeper_errands.run(self._keeper.hang_up, lambda _: None)
         self._keeper_errands.finish()
+
+    def _after_turn(self, loop: DeviceLoop, now_s: float, news: Sequence[events.Event]) -> None:
+        if now_s >= self._restore_at_s:
+            self._restore_at_s = math.inf
+            self._keeper_errands.run(self._keeper.end, self._ended)
+        if self.recorder.energy.wants_samples and not self.is_lost:
+            loop.due_s = min(loop.due_s, now_s + SAMPLED_POWER_S)
+        if self._trace:
+            self._trace(loop, now_s, news)
 
     # Readings.
 
@@ -262,24 +301,29 @@ class GovernedGpu:
         if self.is_lost:
             return None
         try:
-            core_mhz, mem_mhz, _ = self.recorder.sample(now_s, workload)
+            sample = self.recorder.sample(now_s, workload)
         except GpuError as error:
             self._lose(error)
             return None
-        return Clocks(core_mhz, mem_mhz or self.loop.meter.space.stock.mem_mhz) if core_mhz else None
+        meter = self.loop.meter
+        self._readback.sampled(now_s, sample, meter.space.stock)
+        is_news = meter.idle_s < BUSY_WITHIN_S and self._memory.learns_from(now_s, sample.mem_mhz)
+        if is_news and self._answer and not self.failure:
+            self._post(self._answer)  # whose bounds now mean something else
+        return Clocks(sample.core_mhz, sample.mem_mhz or meter.space.stock.mem_mhz) if sample.core_mhz else None
 
     def count(self) -> None:
         wants_memory = self.loop.meter.running is not None
 
-        def work() -> tuple[float, float | None, float | None]:
-            began_s, energy_j = self._now_s(), self.gpu.energy_j()
-            return (began_s + self._now_s()) / 2, energy_j, self.gpu.memory_utilisation() if wants_memory else None
+        def work() -> tuple[Count, float | None]:
+            return self.recorder.read_counter(), self.gpu.memory_utilisation() if wants_memory else None
 
-        def then(read: tuple[float, float | None, float | None] | Exception) -> None:
+        def then(read: tuple[Count, float | None] | Exception) -> None:
             if isinstance(read, Exception):
                 return self._lose(read)
-            at_s, energy_j, utilisation = read
-            return self.loop.post(events.Counted(at_s, self.recorder.counted(energy_j), utilisation))
+            count, utilisation = read
+            at_s = (count.began_s + count.ended_s) / 2
+            return self.loop.post(events.Counted(at_s, self.recorder.energy.counted(count), utilisation))
 
         if not self.is_lost:
             self._counter_errands.run(work, then)

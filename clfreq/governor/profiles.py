@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -82,6 +82,20 @@ class ProfileFolder:
         if profiles and len(paths := list(_folder().glob("*.json"))) > MAX_PROFILES:
             with contextlib.suppress(OSError):  # another job may be pruning too
                 remove(sorted(paths, key=os.path.getmtime)[:-MAX_PROFILES])
+
+
+class Guarded:
+    """Keeps nothing of a run whose measurements have turned out to be false."""
+
+    def __init__(self, profiles: Profiles, is_trusted: Callable[[], bool]) -> None:
+        self._profiles, self._is_trusted = profiles, is_trusted
+
+    def load(self, kind: str) -> Profile | None:
+        return self._profiles.load(kind)
+
+    def save(self, profiles: Sequence[Stored]) -> None:
+        if self._is_trusted():
+            self._profiles.save(profiles)
 
 
 def stored() -> Iterator[tuple[Path, Stored | None]]:

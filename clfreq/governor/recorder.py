@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
+from clfreq.governor.energy import UNKNOWN, Count, Energy
 from clfreq.governor.measure.workload import Workload
-from clfreq.gpu import Gpu, Sample
+from clfreq.gpu import Gpu, GpuError, Sample
 
 MAX_POINTS, FINEST_S = 2000, 0.02
 
@@ -18,40 +21,34 @@ class Point(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, gpu: Gpu, now_s: float) -> None:
-        self.began_s, self.began_unix_s = now_s, time.time()
+    def __init__(self, gpu: Gpu, now_s: Callable[[], float], note: Callable[[str], None]) -> None:
+        self._gpu, self._now_s = gpu, now_s
+        self.began_s, self.began_unix_s = now_s(), time.time()
         self.points: list[Point] = []
-        self.integral_j = 0.0  # of the sampled power, for a GPU that has no energy counter
-        self._gpu = gpu
-        self._first_j = self._last_j = gpu.energy_j()
-        self._sampled_s, self._power_w = now_s, gpu.sample().power_w
+        self.energy = Energy(gpu.name, gpu.table.power_limit_w, self.read_counter(), note)
+        self.energy.sampled(self.began_s, gpu.sample().power_w)
         self._every_s = FINEST_S
 
-    @property
-    def has_counter(self) -> bool:
-        return self._first_j is not None
+    def read_counter(self) -> Count:
+        """From any thread."""
+        began_s, energy_j = self._now_s(), self._gpu.energy_j()
+        return Count(began_s, self._now_s(), energy_j)
 
     def sample(self, now_s: float, workload: Workload | None) -> Sample:
         sample = self._gpu.sample()
-        self.integral_j += (self._power_w or 0) * (now_s - self._sampled_s)
-        self._sampled_s, self._power_w = now_s, sample.power_w
+        self.energy.sampled(now_s, sample.power_w)
         if not self.points or now_s - self.began_s - self.points[-1].at_s >= self._every_s:
             self.points.append(Point(now_s - self.began_s, sample, workload))
         if len(self.points) > MAX_POINTS:
             self.points, self._every_s = self.points[::2], (now_s - self.began_s) / MAX_POINTS * 2
         return sample
 
-    def counted(self, energy_j: float | None) -> float:
-        """Takes a reading of the counter. Returns the energy, from an arbitrary zero, by the best source."""
-        if self.has_counter:
-            self._last_j = energy_j or self._last_j
-        return self.integral_j if self._last_j is None else self._last_j
-
-    def totals(self) -> dict[str, object]:
-        """As of the last readings. A counter that has not moved is no measurement."""
-        window = {"began_unix_s": self.began_unix_s, "time_s": self._sampled_s - self.began_s}
-        if self._first_j is not None and self._last_j is not None and self._last_j > self._first_j:
-            counted = {"energy_j": self._last_j - self._first_j, "counter_j": [self._first_j, self._last_j]}
-            return {**window, **counted, "energy_from": "counter"}
-        sampled = {"energy_j": self.integral_j or None, "counter_j": None}
-        return {**window, **sampled, "energy_from": "power" if self.integral_j else None}
+    def totals(self, now_s: float, is_lost: bool) -> dict[str, object]:
+        """The report's keys, with fresh readings. What a GPU drew after it was lost is unknown."""
+        energy = UNKNOWN
+        with contextlib.suppress(GpuError):
+            if not is_lost:
+                self.sample(now_s, None)
+                self.energy.counted(self.read_counter())
+                energy = self.energy.totals()
+        return {"began_unix_s": self.began_unix_s, "time_s": now_s - self.began_s, **energy}

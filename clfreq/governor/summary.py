@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import socket
 from collections.abc import Callable
@@ -10,7 +9,6 @@ from functools import cache, partial
 
 from clfreq import __version__
 from clfreq.core.clocks import Clocks
-from clfreq.core.errors import ControlError
 from clfreq.core.settings import Settings
 from clfreq.governor.control.choice import policy_choice, with_host
 from clfreq.governor.control.decision import Reason
@@ -25,7 +23,7 @@ from clfreq.governor.measure.workload import Workload
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
 from clfreq.reports import FORMAT
-from clfreq.reports.words import Entry
+from clfreq.reports.words import Entry, no_saving
 from clfreq.system import ranks
 
 Decide = Callable[[Workload, GovernedGpu, Settings], Entry]
@@ -80,6 +78,9 @@ def _points(curve: Curve, chosen: int) -> list[list[float]]:
 
 def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_curve: bool) -> Entry:
     record, estimate = workload.record, workload.record.estimate
+    if not gpu.is_trusted:
+        unknown = dict.fromkeys(("choice", "predicted", "measured", "saving", "curve"))
+        return {**unknown, "stock": estimate.stock._asdict(), "reason": "the GPU's readings are not to be trusted"}
     setting, reason = _choice(workload, gpu, settings)
     chosen = estimate.space.place(setting, estimate.stock)
     curve, prior = (with_host(one, record, settings.host_w) for one in (estimate.curve(False), estimate.prior()))
@@ -128,28 +129,35 @@ def _kernel(total: KernelTotal, homes: dict[Kind, Workload], phases: dict[Worklo
     return entry
 
 
+def _savings(gpu: GovernedGpu) -> Entry:
+    if not gpu.is_trusted:
+        return no_saving()
+    saved_j, doubt_j, slowdown, compared = gpu.loop.meter.savings.totals()
+    return {
+        "saved_j": saved_j,
+        "saved_interval_j": [saved_j - doubt_j, saved_j + doubt_j],
+        "slowdown": slowdown,
+        "savings_basis": "measured" if compared >= MOSTLY else "predicted",
+    }
+
+
 def _gpu(gpu: GovernedGpu, now_s: float) -> Entry:
     recorder, meter = gpu.recorder, gpu.loop.meter
-    with contextlib.suppress(ControlError):
-        recorder.sample(now_s, None)
-        recorder.counted(gpu.gpu.energy_j())
+    energy = recorder.totals(now_s, gpu.is_lost)  # first, since the last readings may shake the trust in the rest
     labels = {who: who.label for who in {point.workload for point in recorder.points} if who}
-    saved_j, doubt_j, slowdown, compared = meter.savings.totals()
     return {
         "uuid": gpu.gpu.uuid,
         "name": gpu.gpu.name,
         "simulated": gpu.gpu.simulated,
         "controlled": gpu.is_controlled,
         "why_not": gpu.failure or gpu.standing_down or (None if gpu.is_controlled else gpu.refusal),
+        "restored": gpu.is_restored,
         "matched_by": gpu.matched_by,
         "stock": meter.space.stock._asdict(),
         "switches": meter.timeline.switches,
         "switch_ms": 1e3 * meter.timeline.switch_s if meter.timeline.switches else None,
-        **recorder.totals(),
-        "saved_j": saved_j,
-        "saved_interval_j": [saved_j - doubt_j, saved_j + doubt_j],
-        "slowdown": slowdown,
-        "savings_basis": "measured" if compared >= MOSTLY else "predicted",
+        **energy,
+        **_savings(gpu),
         "timeline": [[round(at_s, 3), *sample, labels[who] if who else None] for at_s, sample, who in recorder.points],
     }
 

@@ -90,6 +90,8 @@ class _Merger:
         if first := self._gpus.get(gpu["uuid"]):
             first["controlled"] |= gpu["controlled"]
             first["why_not"] = first.get("why_not") or gpu.get("why_not")
+            if not gpu.get("restored", True):
+                first["restored"] = False
         elif len(self._gpus) < MAX_TIMELINES:
             self._gpus[gpu["uuid"]] = reader.unpack(gpu, path)
         else:

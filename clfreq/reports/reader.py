@@ -95,6 +95,7 @@ class Window(_WindowExtras):
 
 class _GpuExtras(Window, total=False):
     why_not: str | None
+    restored: bool
     matched_by: str
     stock: Clocks
     switch_ms: Amount | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from clfreq.reports.words import Entry
+from clfreq.reports.words import NO_BASIS, Entry, no_saving
 
 
 def _covered(spans: Iterable[tuple[float, float, float]]) -> float:
@@ -58,6 +58,8 @@ def totals(windows: Sequence[Entry]) -> Entry:
         found["saved_j"] = share * sum(window["saved_j"] for window in saving)
         found["saved_interval_j"] = [share * sum(ends) for ends in zip(*intervals, strict=True)]
         found["slowdown"] = max(window.get("slowdown", 0) for window in saving)
-        is_measured = all(window.get("savings_basis") == "measured" for window in saving)
-        found["savings_basis"] = "measured" if is_measured else "predicted"
+        bases = {window.get("savings_basis") for window in saving}
+        found["savings_basis"] = "measured" if bases == {"measured"} else "predicted"
+        if NO_BASIS in bases:  # what one rank has found out about the GPU holds for them all
+            found |= no_saving()
     return found

@@ -13,6 +13,7 @@ NONE = "-"
 LONGEST_TEXT = 300
 SIMULATED = "SIMULATED GPU: its clocks, power and energy say nothing about real hardware."
 TOO_BRIEF = "too brief to switch"
+NO_BASIS = "none"  # of a saving, where the driver ignored the clocks or the sensors disagreed
 DECISION = ("Core/mem MHz", "Saving", "Basis", "Reason")
 EVIDENCE = ("Launches", "Time each", "Speed", "Energy", "Speed", "Energy", "Model")
 
@@ -105,10 +106,22 @@ def used(gpus: Sequence[Entry]) -> Figure:
     return Figure("Energy used", joules(sum(gpu["energy_j"] for gpu in read)), " ".join(detail), basis)
 
 
+def no_saving() -> Entry:
+    """A GPU's keys where none can be claimed."""
+    return {"saved_j": 0.0, "saved_interval_j": [0.0, 0.0], "slowdown": 0.0, "savings_basis": NO_BASIS}
+
+
+def _claims_nothing(report: Entry) -> bool:
+    return _bases(report) == {NO_BASIS}
+
+
+def _bases(report: Entry) -> set[str | None]:
+    return {gpu.get("savings_basis") for gpu in report["gpus"] if gpu.get("switches", 1)}
+
+
 def _is_compared(report: Entry) -> bool:
     """Whether the saving rests on measurements, on every GPU whose clocks were changed."""
-    bases = {gpu.get("savings_basis") for gpu in report["gpus"] if gpu.get("switches", 1)}
-    return bases <= {"measured"}
+    return _bases(report) <= {"measured", NO_BASIS}
 
 
 def headline(report: Entry) -> list[Figure]:
@@ -117,6 +130,8 @@ def headline(report: Entry) -> list[Figure]:
     if not report["switches"] or not gpus:
         value, why = ("unknown", "not in this report") if report["switches"] else ("none", "no clock was changed")
         return [energy, Figure("Energy saved", value, why, ""), Figure("Slowdown", value, "", "")]
+    if _claims_nothing(report):
+        return [energy, Figure("Energy saved", "unknown", "see the notes", ""), Figure("Slowdown", "unknown", "", "")]
     basis = f"estimated from {'simulated readings' if is_simulated(report) else 'measurements'}"
     if not _is_compared(report):
         basis = "predicted"
@@ -136,6 +151,8 @@ def caveats(report: Entry) -> list[str]:
     lines = []
     if is_simulated(report):
         lines.append(SIMULATED)
+    if _claims_nothing(report):
+        return lines
     if report["switches"]:
         how = "set against stretches at stock in this same run"
         if not _is_compared(report):
@@ -149,6 +166,8 @@ def caveats(report: Entry) -> list[str]:
 
 
 def state(gpu: Entry) -> str:
+    if not gpu.get("restored", True):
+        return "NOT RESTORED: run `clfreq reset`"
     why_not = f": {gpu['why_not']}" if gpu.get("why_not") else ""
     return "controlled" if gpu["controlled"] else shorten(f"not controlled{why_not}")
 

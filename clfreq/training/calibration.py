@@ -6,14 +6,15 @@ import contextlib
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.core.errors import ControlError
-from clfreq.gpu import Gpu, Sample, match, open_gpus
-from clfreq.keeper.client import Grant, KeeperClient
+from clfreq.gpu import Gpu, Sample, match, open_gpus, readback
+from clfreq.keeper.client import Grant, KeeperClient, is_in_journal, unrestored
+from clfreq.keeper.stock_memory import UNDER_LOAD_FROM, StockMemory
 from clfreq.training.calibration_bench import POLL_S, Bench, Repeater, devices, identify
 from clfreq.training.calibration_folder import Folder
 from clfreq.training.cases import Case
@@ -24,6 +25,7 @@ CLOCK_TOLERANCE = 0.01
 REACH_S, SETTLE_S = 0.6, 0.05  # the most that a new clock takes to show, and the power's time after that
 WARM_UP_S = 1.0  # before stock is read
 STILL_S = 1.0  # an energy counter that stays still for so long is no counter
+SENSORS_AGREE = 0.25  # within this, the counter is taken for the better of the two
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,20 @@ def find_gpu() -> tuple[Any, Gpu]:
     return found[0], wanted or match(identify(found[0]), gpus)[0]
 
 
-def _reached(samples: Sequence[Sample], clocks: Clocks) -> bool:
-    """A clock that cannot be read back is taken on trust."""
-    means = (statistics.fmean(sample[i] or clocks[i] for sample in samples) for i in (0, 1))
-    return all(abs(mean / wanted - 1) <= CLOCK_TOLERANCE for mean, wanted in zip(means, clocks, strict=True))
+def _reached(samples: Sequence[Sample], clocks: Clocks, stock: Clocks) -> bool:
+    """A clock that cannot be read back is taken on trust. Stock's memory clock may run below any that is listed."""
+    core, memory = (statistics.fmean(sample[i] or clocks[i] for sample in samples) / clocks[i] for i in (0, 1))
+    least_memory = UNDER_LOAD_FROM if clocks.mem_mhz == stock.mem_mhz else 1 - CLOCK_TOLERANCE
+    return abs(core - 1) <= CLOCK_TOLERANCE and least_memory <= memory <= 1 + CLOCK_TOLERANCE
+
+
+def _mean_w(samples: Sequence[Sample]) -> float | None:
+    watts = [sample.power_w for sample in samples if sample.power_w]
+    return statistics.fmean(watts) if watts else None
 
 
 def _watch(gpu: Gpu, repeater: Repeater, window_s: float) -> tuple[float, list[Sample]]:
-    """The mean power, from one step of the energy counter to a later one, or else from samples."""
+    """The mean power, from one step of the energy counter to a later one; from samples where it stops or is wrong."""
     samples, steps, start_s, last_j = [], list[tuple[float, float]](), time.monotonic(), gpu.energy_j()
     while True:
         time.sleep(POLL_S)
@@ -67,11 +75,14 @@ def _watch(gpu: Gpu, repeater: Repeater, window_s: float) -> tuple[float, list[S
         if energy_j is not None and last_j is not None and energy_j > last_j:
             steps.append((now_s, energy_j))
             if now_s - steps[0][0] >= window_s:
-                return (energy_j - steps[0][1]) / (now_s - steps[0][0]), samples
+                counted_w, sampled_w = (energy_j - steps[0][1]) / (now_s - steps[0][0]), _mean_w(samples)
+                if sampled_w and abs(counted_w / sampled_w - 1) > SENSORS_AGREE:
+                    return sampled_w, samples
+                return counted_w, samples
         last_j = energy_j
         if now_s - (steps[-1][0] if steps else start_s) > (window_s if energy_j is None else STILL_S):
-            if watts := [sample.power_w for sample in samples if sample.power_w]:
-                return statistics.fmean(watts), samples
+            if sampled_w := _mean_w(samples):
+                return sampled_w, samples
             raise ControlError(f"{gpu.name} reports neither its energy nor its power")
 
 
@@ -85,6 +96,8 @@ class _Sweeper:
     def __init__(self, gpu: Gpu, keeper: KeeperClient, effort: Effort) -> None:
         self._gpu, self._keeper, self._effort = gpu, keeper, effort
         self._grant = _alone(keeper.lease(gpu, None))
+        self._memory = StockMemory(gpu.table)
+        self._memory.granted(time.monotonic(), self._grant)
 
     def find_stock(self, repeater: Repeater) -> Clocks:
         """What the busy GPU reaches by itself."""
@@ -94,6 +107,8 @@ class _Sweeper:
 
     def pairs(self, stock: Clocks) -> list[Clocks]:
         """Stock, and then the fastest first."""
+        self._memory.learns_from(time.monotonic(), stock.mem_mhz)
+        self._grant = self._memory.as_reached(self._grant)
         cores: dict[int, list[int]] = {}
         for pair in self._gpu.table.pairs:
             if self._grant.allows(pair):
@@ -101,16 +116,21 @@ class _Sweeper:
         sampled = sample_pairs(ClockTable.of("", "", cores), self._effort.pairs) if cores else []
         return [stock, *(pair for pair in reversed(sampled) if pair != stock)]
 
-    def measure(self, repeater: Repeater, clocks: Clocks, is_stock: bool) -> Measurement | None:
+    def measure(self, repeater: Repeater, clocks: Clocks, stock: Clocks) -> Measurement | None:
         """None where the GPU does not hold the clocks. Stock is whatever it makes of the kernel, and always counts."""
-        gpu, asked = self._gpu, clocks if self._grant.allows(clocks) else None
-        self._grant = _alone(self._keeper.lease(gpu, asked, auto_boost=False))
+        gpu, is_stock = self._gpu, clocks == stock
+        asked = self._memory.asking(clocks) if self._grant.allows(clocks) else None
+        self._grant = self._memory.as_reached(_alone(self._keeper.lease(gpu, asked, auto_boost=False)))
         if self._grant.clocks != clocks and not is_stock:
             return None
         end_s = time.monotonic() + REACH_S
-        while not (reached := _reached([gpu.sample()], clocks)) and time.monotonic() < end_s:
+        while not (reached := _reached([gpu.sample()], clocks, stock)) and time.monotonic() < end_s:
             repeater.run(0)
         if not reached and not is_stock:
+            core_mhz = gpu.sample().core_mhz
+            _alone(self._keeper.open(gpu))
+            if readback.stays_above(core_mhz, clocks.core_mhz, stock.core_mhz, readback.CORE_ROUNDING):
+                raise ControlError(readback.ignored(gpu.name, "core", core_mhz, clocks.core_mhz))
             return None
         repeater.run(SETTLE_S)
         repeater.lap_ms()
@@ -118,7 +138,29 @@ class _Sweeper:
         while not (time_ms := repeater.lap_ms()):
             repeater.run(0)
         _alone(self._keeper.open(gpu))
-        return Measurement(clocks, time_ms, time_ms * power_w) if is_stock or _reached(samples, clocks) else None
+        is_held = is_stock or _reached(samples, clocks, stock)
+        return Measurement(clocks, time_ms, time_ms * power_w) if is_held else None
+
+
+@contextlib.contextmanager
+def _keeper_of(gpu: Gpu) -> Iterator[KeeperClient]:
+    """A GPU that is not restored is greater news than whatever else has failed."""
+    with contextlib.closing(KeeperClient()) as keeper:
+        keeper.open(gpu)
+        try:
+            yield keeper
+        except ControlError:
+            _release(keeper, gpu)
+            raise
+        _release(keeper, gpu)
+
+
+def _release(keeper: KeeperClient, gpu: Gpu) -> None:
+    try:
+        keeper.release(gpu)
+    except ControlError as error:
+        if is_in_journal(gpu):
+            raise ControlError(unrestored(gpu, error)) from None
 
 
 def calibrate(
@@ -127,7 +169,7 @@ def calibrate(
     """Measures what the folder still lacks. However it ends, the folder is whole and the clocks are restored."""
     if (mode := os.environ.get("CLFREQ_MODE", "").strip().lower()) not in ("", "control"):
         raise ControlError(f"calibration sets clocks, which CLFREQ_MODE={mode} forbids")
-    with contextlib.closing(KeeperClient()) as keeper:
+    with _keeper_of(gpu) as keeper:
         sweeper, bench = _Sweeper(gpu, keeper, effort), Bench(device)
         if not folder.stock:
             with bench.repeating(cases[0], cases[0].prepare()) as repeater:
@@ -142,5 +184,5 @@ def calibrate(
                 for clocks in missing:
                     if progress:
                         progress(case.name, done, len(cases) * len(pairs))
-                    folder.add(case, description, clocks, sweeper.measure(repeater, clocks, clocks == folder.stock))
+                    folder.add(case, description, clocks, sweeper.measure(repeater, clocks, folder.stock))
                     done += 1
