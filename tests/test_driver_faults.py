@@ -86,7 +86,7 @@ def test_a_container_that_loses_its_gpus_is_told_so_and_fails_a_strict_job(gpu, 
     said, reported = job.finish(status=1)
     assert said.count("unknown error): run `clfreq reset`") == 1
     assert reported["restored"] is False and not reported["controlled"] and journals()
-    assert "NOT RESTORED" in table(job)
+    assert "NOT RESTORED" in table(job) and not profiles()
     gpu.failure = 0  # the fixture waits for the keeper's next try
 
 

@@ -124,7 +124,8 @@ class GovernedGpu:
         self._restore_at_s = math.inf
         self._keeper = KeeperLine(gpu, machine.keeper)
         self._answer: _Answer | None = None  # the latest
-        self._readback, self._is_ignored = Readback(gpu.name), False
+        self._readback = Readback(gpu.name)
+        self._has_strayed = False  # whether the clocks have ever been other than the meter was told
         self._keeper_errands, self._counter_errands = machine.errands(), machine.errands()
         self._memory, idle = StockMemory(gpu.table), gpu.sample()
         self._memory.learns_from(self._now_s(), idle.mem_mhz)  # a context is load enough for some GPUs
@@ -140,7 +141,7 @@ class GovernedGpu:
     @property
     def is_trusted(self) -> bool:
         """Whether its measurements are of the clocks that were set, by sensors that agree."""
-        return not self._is_ignored and not self.recorder.energy.is_disputed
+        return not self._has_strayed and not self.recorder.energy.is_disputed
 
     @property
     def is_opening(self) -> bool:
@@ -245,7 +246,7 @@ class GovernedGpu:
         self._memory.granted(answer.done_s, grant)
         self._post(answer)
         if fault := self._readback.answered(asked_s, answer.done_s, grant.clocks, answer.is_shared):
-            self._is_ignored = True
+            self._has_strayed = True
             self.fail(fault)
         if grant.standing_down and not self.standing_down:
             self._context.complain(self, f"standing down on {self.gpu.name}: {grant.standing_down}")
@@ -272,6 +273,7 @@ class GovernedGpu:
 
     def _ended(self, why_not: str | Exception | None) -> None:
         self.is_restored = not why_not
+        self._has_strayed |= not self.is_restored
         self._restore_at_s = self._now_s() + RESTORE_AGAIN_S if why_not else math.inf
 
     def close(self) -> None:

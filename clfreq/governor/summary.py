@@ -80,7 +80,7 @@ def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_cur
     record, estimate = workload.record, workload.record.estimate
     if not gpu.is_trusted:
         unknown = dict.fromkeys(("choice", "predicted", "measured", "saving", "curve"))
-        return {**unknown, "stock": estimate.stock._asdict(), "reason": "the GPU's readings are not to be trusted"}
+        return {**unknown, "stock": estimate.stock._asdict(), "reason": "unknown: see the notes"}
     setting, reason = _choice(workload, gpu, settings)
     chosen = estimate.space.place(setting, estimate.stock)
     curve, prior = (with_host(one, record, settings.host_w) for one in (estimate.curve(False), estimate.prior()))

@@ -26,6 +26,8 @@ class StockMemory:
     def granted(self, now_s: float, grant: Grant) -> None:
         """Takes each of the keeper's answers, as it gave it."""
         self._unlocked_mhz = grant.high.mem_mhz
+        if grant.clocks and grant.clocks.mem_mhz == self.mhz < self._unlocked_mhz:  # it was another job's lock
+            self.mhz = self._table.top.mem_mhz
         if grant.shared or (grant.clocks and grant.clocks.mem_mhz < self._unlocked_mhz):
             self._free_from_s = math.inf
         elif self._free_from_s == math.inf:

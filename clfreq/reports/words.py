@@ -13,7 +13,7 @@ NONE = "-"
 LONGEST_TEXT = 300
 SIMULATED = "SIMULATED GPU: its clocks, power and energy say nothing about real hardware."
 TOO_BRIEF = "too brief to switch"
-NO_BASIS = "none"  # of a saving, where the driver ignored the clocks or the sensors disagreed
+NO_BASIS = "none"  # of a saving, where the clocks were not as they were set, or the sensors disagreed
 DECISION = ("Core/mem MHz", "Saving", "Basis", "Reason")
 EVIDENCE = ("Launches", "Time each", "Speed", "Energy", "Speed", "Energy", "Model")
 
