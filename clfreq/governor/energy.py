@@ -14,7 +14,7 @@ HIGHEST_LIMIT_W = 1500.0  # for a GPU that names none
 CHECK_EVERY_S = 1.0  # that the counter lies between the lowest and the highest sample
 SHORTEST_CHECK_S = 0.3  # for a report that cannot wait for a whole one
 TOLERANCE = 0.15  # of that check; each sensor is good to about 5%
-LONGEST_SILENCE_S = 0.5  # in all, over which the last sample may stand in for missing ones
+SILENCE_S, SILENT_SHARE = 0.5, 0.01  # for the longer of these, earlier samples may stand in for missing ones
 UNKNOWN: Mapping[str, object] = dict.fromkeys(("energy_j", "counter_j", "energy_from"))
 
 
@@ -121,7 +121,8 @@ class Energy:
             return UNKNOWN
         if self.is_counted and counted_j:
             return {"energy_j": counted_j, "counter_j": [self._first_j, self._last_j], "energy_from": "counter"}
-        if self._uncounted_j and self._silent_s <= LONGEST_SILENCE_S:
+        uncounted_s = self._sampled_s - self._moved.ended_s
+        if self._uncounted_j and self._silent_s <= max(SILENCE_S, SILENT_SHARE * uncounted_s):
             return {"energy_j": counted_j + self._uncounted_j, "counter_j": None, "energy_from": "power"}
         if not self.is_counted:
             self._note(f"the energy of {self._name} is unknown: neither its counter nor its power was read throughout")
