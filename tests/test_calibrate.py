@@ -130,22 +130,25 @@ def test_an_old_gpu_has_auto_boost_off_meanwhile_and_its_power_sampled(simulate,
 def test_a_card_that_computes_below_its_top_memory_clock_keeps_its_rows(simulate, own, monkeypatch):
     monkeypatch.setattr(calibration, "WARM_UP_S", 0)
     gpu = simulate("rtx-3090")
-    gpu.p2_mem_mhz, gpu.draw_w, gpu.counter_error = 9501, 200, 1
+    gpu.p2_mem_mhz = 9501
     gpu.refuse("SetMemoryLockedClocks")  # which also keeps the sweep short
     assert main([*own, "--pairs", "2"]) == 0
     assert clocks_of() == {"relax_4096": [(2100, 9501), (210, 9501)]}
     assert not [call for call in gpu.calls() if call.name == "SetMemoryLockedClocks" and call.second >= 9501]
-    for row in read_sweep(Path("sweep")).measurements["relax_4096"]:  # not the counter's 400
-        assert row.observation.power_w == pytest.approx(200, rel=0.3)
 
 
-@pytest.mark.parametrize(("trouble", "cause"), [("ignored", "ignores the core clock"), ("stuck", "`clfreq reset`")])
-def test_a_driver_that_misbehaves_is_named(simulate, own, capfd, monkeypatch, trouble, cause):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda gpu: setattr(gpu, "ignores_core_lock", 1), "ignores the core clock"),
+        (lambda gpu: setattr(gpu, "counter_error", 1), "is unknown: its counter gives"),
+        (lambda gpu: gpu.refuse("ResetGpuLockedClocks"), "`clfreq reset`"),
+    ],
+)
+def test_a_driver_that_misbehaves_is_named(simulate, own, capfd, monkeypatch, fault, cause):
     monkeypatch.setattr(calibration, "WARM_UP_S", 0)
-    gpu = simulate("v100-sxm2")
-    gpu.ignores_core_lock = trouble == "ignored"
-    if trouble == "stuck":
-        gpu.refuse("ResetGpuLockedClocks")
+    monkeypatch.setattr(calibration, "AVERAGED_S", 0)
+    fault(gpu := simulate("v100-sxm2"))
     assert main([*own, "--pairs", "2"]) == 1
     assert cause in capfd.readouterr().err
     gpu.refused = b""

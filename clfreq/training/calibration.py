@@ -25,7 +25,8 @@ CLOCK_TOLERANCE = 0.01
 REACH_S, SETTLE_S = 0.6, 0.05  # the most that a new clock takes to show, and the power's time after that
 WARM_UP_S = 1.0  # before stock is read
 STILL_S = 1.0  # an energy counter that stays still for so long is no counter
-SENSORS_AGREE = 0.25  # within this, the counter is taken for the better of the two
+SENSORS_AGREE = 0.25  # within this share of each other
+AVERAGED_S = 1.0  # some GPUs' power readings are an average over this time
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _mean_w(samples: Sequence[Sample]) -> float | None:
 
 
 def _watch(gpu: Gpu, repeater: Repeater, window_s: float) -> tuple[float, list[Sample]]:
-    """The mean power, from one step of the energy counter to a later one; from samples where it stops or is wrong."""
+    """The mean power, from one step of the energy counter to a later one, or else from samples."""
     samples, steps, start_s, last_j = [], list[tuple[float, float]](), time.monotonic(), gpu.energy_j()
     while True:
         time.sleep(POLL_S)
@@ -75,15 +76,28 @@ def _watch(gpu: Gpu, repeater: Repeater, window_s: float) -> tuple[float, list[S
         if energy_j is not None and last_j is not None and energy_j > last_j:
             steps.append((now_s, energy_j))
             if now_s - steps[0][0] >= window_s:
-                counted_w, sampled_w = (energy_j - steps[0][1]) / (now_s - steps[0][0]), _mean_w(samples)
-                if sampled_w and abs(counted_w / sampled_w - 1) > SENSORS_AGREE:
-                    return sampled_w, samples
-                return counted_w, samples
+                return (energy_j - steps[0][1]) / (now_s - steps[0][0]), samples
         last_j = energy_j
         if now_s - (steps[-1][0] if steps else start_s) > (window_s if energy_j is None else STILL_S):
             if sampled_w := _mean_w(samples):
                 return sampled_w, samples
             raise ControlError(f"{gpu.name} reports neither its energy nor its power")
+
+
+def _agrees(power_w: float, samples: Sequence[Sample]) -> bool:
+    return abs(power_w / (_mean_w(samples) or power_w) - 1) <= SENSORS_AGREE
+
+
+def _watch_twice(gpu: Gpu, repeater: Repeater, window_s: float) -> tuple[float, list[Sample]]:
+    """A second, longer look tells a wrong sensor from a counter that jumped once, or from readings that lag."""
+    power_w, samples = _watch(gpu, repeater, window_s)
+    if not _agrees(power_w, samples):
+        repeater.run(AVERAGED_S)
+        power_w, samples = _watch(gpu, repeater, max(window_s, FULL.window_s))
+    if not _agrees(power_w, samples):
+        readings = f"its counter gives {power_w:.0f} W, and its power sensor {_mean_w(samples):.0f} W"
+        raise ControlError(f"the energy of {gpu.name} is unknown: {readings}")
+    return power_w, samples
 
 
 def _alone(grant: Grant) -> Grant:
@@ -134,7 +148,7 @@ class _Sweeper:
             return None
         repeater.run(SETTLE_S)
         repeater.lap_ms()
-        power_w, samples = _watch(gpu, repeater, self._effort.window_s)
+        power_w, samples = _watch_twice(gpu, repeater, self._effort.window_s)
         while not (time_ms := repeater.lap_ms()):
             repeater.run(0)
         _alone(self._keeper.open(gpu))
