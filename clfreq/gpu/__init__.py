@@ -2,8 +2,9 @@
 
 ``base`` is the interface: a ``Gpu``, which anyone may read, and its ``Setter``, with which the keeper applies clocks
 and restores a snapshot. NVIDIA's back end is ``nvidia`` and ``nvidia_setter``, over the binding in ``nvml``;
-``simulated`` stands in for the library under that binding. ``opencl`` and ``matching`` find the GPU behind an
-application's device, and ``catalog`` describes GPUs that are not in this machine.
+``simulated`` stands in for the library under that binding. ``readback`` notices a driver that ignores a setting.
+``opencl`` and ``matching`` find the GPU behind an application's device, and ``catalog`` describes GPUs that are not in
+this machine.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ __all__ = [
     "Sample",
     "Setter",
     "Snapshot",
+    "close_gpus",
     "identify",
     "local_table",
     "match",
@@ -43,6 +45,13 @@ def open_gpus() -> list[Gpu]:
         os.environ["_CLFREQ_SIMULATION"] = str(Simulation(names, state_dir()).path)
         return [*open_nvidia(str(LIBRARY), state_dir())]
     return [*open_nvidia(os.environ.get("CLFREQ_NVML", "").strip() or "libnvidia-ml.so.1")]
+
+
+def close_gpus() -> None:
+    """Lets go of the driver after ``open_gpus``, even one that failed. Its GPUs must not be used again."""
+    from clfreq.gpu import nvml
+
+    nvml.stop()
 
 
 def local_table() -> ClockTable:
