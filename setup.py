@@ -19,6 +19,8 @@ BINDING = Path("build", "fast_binding.c")
 FAST_PATH = "clfreq.gpu._fast"
 SHIM = "clfreq.taps.libclfreq-shim"
 PROXY = "clfreq.taps.libclfreq-proxy"
+# It is preloaded into musl programs too, which would fail to start for want of glibc's checked functions.
+SHIM_FLAGS = ["-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
 
 
 def compiler_works() -> bool:
@@ -34,7 +36,7 @@ def compiler_works() -> bool:
 def library(name: str, sources: list[str], *link: str) -> Extension:
     """A plain shared library, which needs no Python."""
     headers = sorted({header for source in sources for header in glob(f"{Path(source).parent}/*.h")})
-    flags = [*WARNINGS, "-std=gnu11", "-D_GNU_SOURCE", "-O2", *(["-fvisibility=hidden"] if name == SHIM else [])]
+    flags = [*WARNINGS, "-std=gnu11", "-D_GNU_SOURCE", "-O2", *(SHIM_FLAGS if name == SHIM else [])]
     return Extension(name, sources, depends=headers, extra_compile_args=flags, extra_link_args=list(link))
 
 

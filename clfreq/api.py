@@ -94,7 +94,8 @@ def _set(values: Values | None) -> None:
 
 
 def _end() -> None:
-    shim.controls().end(True)
+    with contextlib.suppress(KeyboardInterrupt):  # it has ended the wait, and the program is over
+        shim.controls().end(True)
 
 
 def _detach() -> None:
@@ -146,10 +147,9 @@ def report() -> Report:
     from clfreq.reports import Report
     from clfreq.wire import hello
 
-    if shim.is_loaded():
-        shim.controls().ask(b"sync")
+    is_silent = shim.is_loaded() and shim.controls().ask(b"sync")
     with contextlib.suppress(OSError):
-        if _job and (reply := hello.ask(hello.connect(_job), hello.REPORT)):
+        if _job and not is_silent and (reply := hello.ask(hello.connect(_job), hello.REPORT)):
             return Report(reply.report)
     values = _layers[next(reversed(_layers))] or settings.resolve()
     return Report.empty(values["CLFREQ_POLICY"], "off")

@@ -60,6 +60,7 @@ class Listener:
         self._server = socket.create_server(f"\0{job}", family=socket.AF_UNIX)
         self._server.settimeout(100)
         self._error = None
+        self.reading = threading.Lock()  # whoever holds it keeps the listener from going on
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()
 
@@ -71,7 +72,8 @@ class Listener:
                 os.close(memory)
                 reader = shim.Reader()
                 while data := connection.recv(1 << 16):
-                    self.stream += data
+                    with self.reading:
+                        self.stream += data
                     for message, attached in reader.feed(data):
                         self.heard.append((message, attached))
                         self._answer(connection, message)
@@ -177,6 +179,20 @@ def test_watched_launches_and_their_bags_add_up_on_each_queue(app):
     assert sum(listener.counts[: len(names)]) == launched
     assert len(ends) < launched / 4
     assert all(end.ok and end.start_ns <= end.end_ns and not end.held_ns for end in ends)
+
+
+@NEEDS_POCL
+def test_a_governor_that_is_behind_is_not_sent_a_report_for_each_bagful(app):
+    count, listener = 200_000, Listener()
+    with start([app, "changing", count], **listener.variables) as process:
+        with listener.reading:
+            assert process.stdout.readline() == "done\n"
+        assert process.communicate() == ("", "")
+    listener.finish()
+    ends = listener.of(shim.End)
+    assert len(ends) < count / shim.MAX_BAG / 2
+    assert sum(1 + sum(launches for _, launches in end.bag) for end in ends) == pytest.approx(count, abs=1000)
+    assert sum(listener.counts) == count
 
 
 @NEEDS_POCL

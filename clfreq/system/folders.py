@@ -7,11 +7,26 @@ from pathlib import Path
 SYSTEM_STATE_DIR = Path("/run/clfreq")
 
 
+def own_tmp_dir(name: str, mode: int) -> Path:
+    """A folder in /tmp that only this user can write to. Raises OSError."""
+    folder = Path(f"/tmp/clfreq-{name}-{os.geteuid()}")
+    folder.mkdir(mode, exist_ok=True)
+    if (status := folder.lstat()).st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(0, f"another user can write to {folder}")
+    return folder
+
+
 def cache_dir() -> Path:
     """Analyses, fitted models and learned profiles."""
     if given := os.environ.get("CLFREQ_CACHE_DIR"):
         return Path(given).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "clfreq").absolute()
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base) and base != "/.cache":  # an unknown home stays "~", and an empty one becomes "/"
+            return Path(base, "clfreq")
+    try:
+        return own_tmp_dir("cache", 0o700)
+    except OSError:
+        return Path(os.devnull, "clfreq")  # which is a cache that cannot be written
 
 
 def simulated_gpus() -> str | None:

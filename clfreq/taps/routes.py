@@ -8,10 +8,12 @@ import zlib
 
 from clfreq.core.errors import ControlError
 from clfreq.system import spawn
+from clfreq.system.folders import own_tmp_dir
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 SHIM, PROXY = (os.path.join(FOLDER, f"libclfreq-{name}.so") for name in ("shim", "proxy"))
 LOADER = "libOpenCL.so.1"
+_ASAN_OPTION = "verify_asan_link_order=0"  # see shim/core/sanitizer.c
 
 
 def system_loader() -> str | None:
@@ -33,11 +35,7 @@ def honours_layers(loader: str) -> bool:
 
 def _links(targets: dict[str, str]) -> str:
     """A folder of this user's own with these symbolic links. It stays, since a job may outlive its wrapper."""
-    root = f"/tmp/clfreq-links-{os.geteuid()}"
-    folder = os.path.join(root, f"{zlib.crc32(repr(targets).encode()):08x}")
-    os.makedirs(root, 0o755, exist_ok=True)
-    if (status := os.lstat(root)).st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise PermissionError(0, f"another user can write to {root}")
+    folder = os.path.join(own_tmp_dir("links", 0o755), f"{zlib.crc32(repr(targets).encode()):08x}")
     os.makedirs(folder, 0o755, exist_ok=True)
     for name, target in targets.items():
         with contextlib.suppress(FileExistsError):
@@ -45,9 +43,9 @@ def _links(targets: dict[str, str]) -> str:
     return folder
 
 
-def _joined(name: str, path: str, first: bool) -> str:
-    others = [entry for entry in os.environ.get(name, "").split(":") if entry and entry != path]
-    return ":".join([path, *others] if first else [*others, path])
+def _joined(name: str, added: str, first: bool) -> str:
+    others = [entry for entry in os.environ.get(name, "").split(":") if entry and entry != added]
+    return ":".join([added, *others] if first else [*others, added])
 
 
 def variables() -> dict[str, str]:
@@ -71,5 +69,6 @@ def variables() -> dict[str, str]:
             found["LD_LIBRARY_PATH"] = _joined("LD_LIBRARY_PATH", folder, first=True)
     except OSError as error:
         raise ControlError(f"cannot prepare the shim: {error.strerror}") from None
+    found["ASAN_OPTIONS"] = _joined("ASAN_OPTIONS", _ASAN_OPTION, first=True)
     # Last, since a sanitizer's library insists on being first.
     return {**found, **{name: _joined(name, shim, first=False) for name in ("LD_PRELOAD", "OPENCL_LAYERS")}}

@@ -18,7 +18,7 @@ class Controls(ctypes.Structure):
     _fields_ = (
         ("configure", CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p, c_char_p, c_char_p)),
         ("pause", CFUNCTYPE(None)),
-        ("ask", CFUNCTYPE(None, c_char_p)),
+        ("ask", CFUNCTYPE(c_bool, c_char_p)),
         ("end", CFUNCTYPE(None, c_bool)),
         ("attach", CFUNCTYPE(c_int, c_char_p, c_bool)),
         ("adopt", CFUNCTYPE(None, c_void_p, c_char_p, c_size_t, c_char_p)),

@@ -7,6 +7,7 @@ from typing import get_args
 
 from clfreq.analysis.types import MAX_SOURCE_BYTES
 from clfreq.core import settings
+from clfreq.system.limits import LEAST_LIMITS
 from clfreq.wire import hello, shim
 
 PATH = Path(__file__).parents[2] / "shim/core/wire.h"
@@ -40,6 +41,11 @@ def _settings() -> list[str]:
     ]
 
 
+def _limits() -> list[str]:
+    rows = [f'    X({least.resource}, {least.value}, "{least.cause}")' for least in LEAST_LIMITS]
+    return [" \\\n".join(["#define LEAST_LIMITS(X)", *rows])]
+
+
 def render() -> str:
     sections = [
         [_PREAMBLE],
@@ -47,6 +53,7 @@ def render() -> str:
         _words("OP", [message.__struct_config__.tag for message in get_args(shim.Message)]),
         _words("ANSWER", [answer.value for answer in shim.Answer]),
         _settings(),
+        _limits(),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 

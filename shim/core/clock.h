@@ -17,5 +17,12 @@ static inline int64_t now_ns(void) { return read_clock_ns(CLOCK_MONOTONIC); }
 /* Cheap enough for every launch, but it moves only at the kernel's tick. */
 static inline int64_t coarse_now_ns(void) { return read_clock_ns(CLOCK_MONOTONIC_COARSE); }
 
+static inline struct timespec as_timespec(int64_t ns) { return (struct timespec){ns / SECOND_NS, ns % SECOND_NS}; }
+
+static inline void sleep_ns(int64_t ns) {
+    struct timespec time = as_timespec(ns);
+    nanosleep(&time, NULL);
+}
+
 static inline int64_t min_ns(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max_ns(int64_t a, int64_t b) { return a > b ? a : b; }

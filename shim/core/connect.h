@@ -1,8 +1,10 @@
 /* Finds a job's governor, or starts it. */
 #pragma once
 
-/* A socket to a governor of this user's, or -1. With no command, none is started. */
-int connect_to_governor(const char *job, const char *start_command);
+#include "descriptors.h"
 
-/* Moves a descriptor out of the way of the low numbers, which applications close and reuse without asking. */
-int move_high(int fd);
+/* Why the process's resource limits leave no room for clfreq, or NULL. */
+const char *limit_too_low(void);
+
+/* A socket to a governor of this user's, or none. With no command, no governor is started. */
+descriptor connect_to_governor(const char *job, const char *start_command);

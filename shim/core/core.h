@@ -9,8 +9,8 @@
  *   watcher    the thread that follows watched launches, at the moments that `grid` names
  *   slots      launches that are alike, and what they cost; `arguments` says which arguments are alike
  *   settings   the user's variables
- *   link       the connection to the governor, which `connect` finds; its words and numbers are in `wire`
- *   bag, text, say, records, imports, inside, hash, clock
+ *   link       the connection to the governor, which `connect` finds or has `start` start; its words are in `wire`
+ *   bag, text, say, descriptors, records, imports, inside, hash, clock, sanitizer
  *
  * The core reaches a tap through three things that the tap hands it: a `session_tap`, a launch's `get_name`, and a
  * watch's `watch_calls`. */

@@ -16,6 +16,11 @@
 
 enum { MAX_UNSENT_BYTES = 64 << 20, COUNTS_BYTES = MAX_SLOTS * sizeof(uint64_t) };
 static const int64_t PATIENCE_NS = 5 * SECOND_NS; /* with a governor that owes an answer and says nothing at all */
+enum { PATIENCE_STEPS = 50 };                     /* in which it is used up */
+
+/* Between the watcher's checks that the descriptors are still its own, and between its rounds once they are not. */
+enum { CHECK_EVERY_NS = SECOND_NS, UNWOKEN_ROUND_NS = SECOND_NS / 50 };
+static const char CLOSED[] = "the application closed clfreq's socket";
 
 /* A thread that waits in link_ask. */
 typedef struct asker {
@@ -25,9 +30,9 @@ typedef struct asker {
 } asker;
 
 _Atomic uint64_t *launch_counts;
-_Atomic bool link_is_up, link_has_failed;
+_Atomic bool link_is_up, link_is_behind, link_has_failed, link_is_impatient;
 
-static int governor = -1, wake[2] = {-1, -1};
+static descriptor governor = {.number = -1}, woken = {.number = -1}, waker = {.number = -1};
 static _Atomic bool strict;
 static _Atomic unsigned tickets, pumps;
 
@@ -39,13 +44,15 @@ static size_t sent_bytes; /* from the front of `unsent` */
 static int64_t send_by_ns;
 
 /* The watcher's own. */
-static int64_t silent_ns;
+static _Atomic int64_t silent_ns; /* which others read */
+static int64_t check_at_ns;
+static bool can_be_woken;
 static char received[4096];
 static size_t received_bytes;
 
 void link_set_strict(bool value) { strict = value; }
 unsigned link_ticket(void) { return ++tickets; }
-void link_wake(void) { send(wake[1], "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+bool link_has_timed_out(void) { return silent_ns > PATIENCE_NS; }
 
 static void drop_unsent(void) {
     free(unsent.bytes);
@@ -53,8 +60,7 @@ static void drop_unsent(void) {
     sent_bytes = 0;
 }
 
-/* With no cause, it is meant, and nothing is said. */
-static void go_down(const char *cause) {
+void link_go_down(const char *cause) {
     pthread_mutex_lock(&lock);
     bool was_up = atomic_exchange(&link_is_up, false);
     if (was_up && cause) {
@@ -63,10 +69,14 @@ static void go_down(const char *cause) {
         say(line);
         if (strict) link_has_failed = true;
     }
-    if (was_up) shutdown(governor, SHUT_RDWR);
+    if (was_up) shutdown(descriptor_number(&governor), SHUT_RDWR);
     drop_unsent();
     pthread_cond_broadcast(&answered);
     pthread_mutex_unlock(&lock);
+}
+
+void link_wake(void) {
+    if (send(descriptor_number(&waker), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 && errno == EBADF) link_go_down(CLOSED);
 }
 
 /* Opening. */
@@ -94,7 +104,7 @@ static bool send_hello(int memory) {
     struct iovec version = {&(char){PROTOCOL_VERSION}, 1};
     struct msghdr hello = {
         .msg_iov = &version, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
-    return sendmsg(governor, &hello, MSG_NOSIGNAL) == 1;
+    return sendmsg(governor.number, &hello, MSG_NOSIGNAL) == 1;
 }
 
 static bool share_counts(void) {
@@ -104,18 +114,37 @@ static bool share_counts(void) {
     return shared;
 }
 
-bool link_open(const char *job, const char *command) {
-    if (wake[0] < 0 && !socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, wake)) {
-        wake[0] = move_high(wake[0]);
-        wake[1] = move_high(wake[1]);
-    }
-    if (governor >= 0) close(governor);
+static bool open_wake_ups(void) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return false;
+    woken = descriptor_take(ends[0]);
+    waker = descriptor_take(ends[1]);
+    return can_be_woken = true;
+}
+
+static void close_descriptors(void) {
+    descriptor_close(&governor);
+    descriptor_close(&woken);
+    descriptor_close(&waker);
+}
+
+/* Returns the cause of a failure, or NULL. */
+static const char *reach_governor(const char *job, const char *command) {
+    const char *cause = limit_too_low();
+    if (cause) return cause;
+    if (!open_wake_ups()) return "no descriptor is free";
     governor = connect_to_governor(job, command);
-    link_has_failed = false;
+    return governor.number >= 0 && share_counts() ? NULL : "the governor cannot be reached";
+}
+
+bool link_open(const char *job, const char *command) {
+    close_descriptors();
+    const char *cause = reach_governor(job, command);
+    link_has_failed = link_is_behind = false;
     link_is_up = true;
     silent_ns = 0;
     received_bytes = 0;
-    if (wake[0] < 0 || governor < 0 || !share_counts()) go_down("the governor cannot be reached");
+    if (cause) link_go_down(cause);
     return link_is_up;
 }
 
@@ -140,7 +169,7 @@ static void append(text *message, const void *bytes, size_t length, urgency how)
     bool is_lost = message->broken || unsent.broken || unsent.length - sent_bytes > MAX_UNSENT_BYTES;
     pthread_mutex_unlock(&lock);
     free(message->bytes);
-    if (is_lost) go_down("the governor does not keep up");
+    if (is_lost) link_go_down("the governor does not keep up");
     if (is_sooner && how == URGENT) link_wake();
 }
 
@@ -150,12 +179,12 @@ void link_send_with_bytes(text *message, const void *bytes, size_t length) { app
 /* With the lock held. The watcher bounds the wait for the governor. This bounds the wait for a watcher that a driver
  * has blocked. */
 static void await_answer(const asker *me) {
-    unsigned pumps_before;
-    do {
-        struct timespec until = {time(NULL) + PATIENCE_NS / SECOND_NS, 0};
-        pumps_before = pumps;
-        while (link_is_up && !me->answered && !pthread_cond_timedwait(&answered, &lock, &until)) continue;
-    } while (link_is_up && !me->answered && pumps != pumps_before);
+    for (unsigned idle_steps = 0; link_is_up && !me->answered && !link_is_impatient && idle_steps < PATIENCE_STEPS;) {
+        unsigned pumps_before = pumps;
+        struct timespec until = as_timespec(read_clock_ns(CLOCK_REALTIME) + PATIENCE_NS / PATIENCE_STEPS);
+        pthread_cond_timedwait(&answered, &lock, &until);
+        idle_steps = pumps == pumps_before ? idle_steps + 1 : 0;
+    }
 }
 
 void link_ask(const char *op) {
@@ -180,7 +209,8 @@ void link_ask(const char *op) {
 /* With the lock held. Sends what the socket will take, and returns whether that was all. */
 static bool flush(void) {
     if (!unsent.length) return true;
-    ssize_t sent = send(governor, unsent.bytes + sent_bytes, unsent.length - sent_bytes, MSG_DONTWAIT | MSG_NOSIGNAL);
+    ssize_t sent = send(descriptor_number(&governor), unsent.bytes + sent_bytes, unsent.length - sent_bytes,
+                        MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent <= 0) return false;
     if (sent_bytes) silent_ns = 0; /* the governor has made room, so it is reading */
     sent_bytes += sent;
@@ -197,10 +227,17 @@ static const char *after_word(const char *line, const char *word) {
     return !strncmp(line, word, length) && line[length] == ' ' ? line + length + 1 : NULL;
 }
 
+/* A new glibc turns strtoul into a name that other C libraries lack. */
+static unsigned number_in(const char *digits) {
+    unsigned number = 0;
+    while (*digits >= '0' && *digits <= '9') number = 10 * number + (*digits++ - '0');
+    return number;
+}
+
 static void obey(const char *line, void (*on_go)(unsigned)) {
     const char *rest;
     if ((rest = after_word(line, ANSWER_GO))) {
-        unsigned ticket = strtoul(rest, NULL, 10);
+        unsigned ticket = number_in(rest);
         pthread_mutex_lock(&lock);
         for (asker *a = askers; a; a = a->next) a->answered |= a->ticket == ticket;
         pthread_cond_broadcast(&answered);
@@ -211,16 +248,16 @@ static void obey(const char *line, void (*on_go)(unsigned)) {
     } else if (!strcmp(line, ANSWER_FAIL)) {
         link_has_failed = true;
     } else if (!strcmp(line, ANSWER_OFF)) {
-        go_down(NULL);
+        link_go_down(NULL);
     }
 }
 
 /* Any line ends the governor's silence, which is all that ANSWER_WAIT is for. */
 static void receive(void (*on_go)(unsigned)) {
-    ssize_t got = recv(governor, received + received_bytes, sizeof received - received_bytes, MSG_DONTWAIT);
+    ssize_t got = recv(governor.number, received + received_bytes, sizeof received - received_bytes, MSG_DONTWAIT);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
     if (got <= 0) {
-        go_down("the governor died");
+        link_go_down("the governor died");
         return;
     }
     silent_ns = 0;
@@ -236,15 +273,18 @@ static void receive(void (*on_go)(unsigned)) {
 
 static void take_wake_ups(void) {
     char bytes[64];
-    if (recv(wake[0], bytes, sizeof bytes, MSG_DONTWAIT) >= 0 || errno == EAGAIN) return;
-    go_down("the application closed clfreq's socket");
-    usleep(10000); /* every later wait will end at once */
+    recv(woken.number, bytes, sizeof bytes, MSG_DONTWAIT);
+}
+
+static void check_descriptors(int64_t now) {
+    check_at_ns = now + CHECK_EVERY_NS;
+    can_be_woken = descriptor_is_intact(&woken) && descriptor_is_intact(&waker);
+    if (!can_be_woken || !descriptor_is_intact(&governor)) link_go_down(CLOSED);
 }
 
 static void poll_until(struct pollfd *fds, nfds_t count, int64_t until_ns) {
-    int64_t left_ns = max_ns(0, until_ns - now_ns());
-    struct timespec left = {left_ns / SECOND_NS, left_ns % SECOND_NS};
-    ppoll(fds, count, until_ns == NEVER ? NULL : &left, NULL);
+    struct timespec left = as_timespec(max_ns(0, until_ns - now_ns()));
+    ppoll(fds, count, &left, NULL);
 }
 
 void link_pump(int64_t until_ns, bool awaits_answer, void (*on_go)(unsigned)) {
@@ -255,24 +295,30 @@ void link_pump(int64_t until_ns, bool awaits_answer, void (*on_go)(unsigned)) {
     if (unsent.length && !is_full) until_ns = min_ns(until_ns, send_by_ns);
     bool is_owed = link_is_up && (awaits_answer || askers || is_full);
     pthread_mutex_unlock(&lock);
-    if (is_owed) until_ns = min_ns(until_ns, began_ns + PATIENCE_NS / 50);
+    link_is_behind = is_full;
+    if (is_owed) until_ns = min_ns(until_ns, began_ns + PATIENCE_NS / PATIENCE_STEPS);
+    until_ns = min_ns(until_ns, can_be_woken ? check_at_ns : began_ns + UNWOKEN_ROUND_NS);
 
-    struct pollfd fds[] = {{.fd = wake[0], .events = POLLIN},
-                           {.fd = link_is_up ? governor : -1, .events = POLLIN | (is_full ? POLLOUT : 0)}};
+    /* Polling a number that has become the application's does no harm. Reading from it would. */
+    struct pollfd fds[] = {{.fd = can_be_woken ? woken.number : -1, .events = POLLIN},
+                           {.fd = link_is_up ? governor.number : -1, .events = POLLIN | (is_full ? POLLOUT : 0)}};
     poll_until(fds, 2, until_ns);
+    int64_t now = now_ns();
+    if (fds[0].revents || fds[1].revents || now >= check_at_ns) check_descriptors(now);
+    if (fds[0].revents && can_be_woken) take_wake_ups();
+    if (!link_is_up) return;
 
     /* Time for which this process itself was stopped is not the governor's silence. */
-    silent_ns = is_owed ? silent_ns + min_ns(now_ns() - began_ns, PATIENCE_NS / 10) : 0;
-    if (fds[0].revents) take_wake_ups();
+    silent_ns = is_owed ? silent_ns + min_ns(now - began_ns, PATIENCE_NS / 10) : 0;
     if (fds[1].revents & ~POLLOUT) receive(on_go);
-    if (silent_ns > PATIENCE_NS) go_down("the governor does not answer");
+    if (link_has_timed_out()) link_go_down("the governor does not answer");
 }
 
 /* Closing. */
 
 static bool await_room(void) {
-    struct pollfd room = {.fd = governor, .events = POLLOUT};
-    poll_until(&room, 1, now_ns() + PATIENCE_NS);
+    struct pollfd room = {.fd = descriptor_number(&governor), .events = POLLOUT};
+    if (room.fd >= 0 && !link_is_impatient) poll_until(&room, 1, now_ns() + PATIENCE_NS - silent_ns);
     return room.revents == POLLOUT;
 }
 
@@ -280,22 +326,16 @@ void link_close(void) {
     pthread_mutex_lock(&lock);
     while (link_is_up && !flush() && await_room()) continue;
     pthread_mutex_unlock(&lock);
-    go_down(NULL);
-}
-
-static void close_once(int *fd) {
-    if (*fd >= 0) close(*fd);
-    *fd = -1;
+    link_go_down(NULL);
 }
 
 /* The child must not keep the parent's job alive, nor count into the parent's memory. */
 void link_after_fork(void) {
     pthread_mutex_init(&lock, NULL);
     pthread_cond_init(&answered, NULL);
-    close_once(&governor);
-    close_once(&wake[0]);
-    close_once(&wake[1]);
+    close_descriptors();
     link_is_up = link_has_failed = false;
+    silent_ns = 0;
     unsent = (text){0}; /* not freed: another thread may have been growing it */
     sent_bytes = 0;
     askers = NULL;

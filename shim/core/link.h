@@ -13,11 +13,15 @@ typedef enum { BATCHED, URGENT } urgency;
 
 extern _Atomic uint64_t *launch_counts; /* by slot, in memory that the governor can read after this process has died */
 extern _Atomic bool link_is_up;
-extern _Atomic bool link_has_failed; /* under CLFREQ_STRICT=1 */
+extern _Atomic bool link_is_behind;    /* the governor has left a socketful unread */
+extern _Atomic bool link_has_failed;   /* under CLFREQ_STRICT=1 */
+extern _Atomic bool link_is_impatient; /* ends every wait for the governor; a signal handler may set it */
 
 bool link_open(const char *job, const char *start_command);
 void link_set_strict(bool);
-void link_close(void); /* after sending what is unsent */
+void link_close(void);                /* after sending what is unsent */
+void link_go_down(const char *cause); /* with no cause, it is meant, and nothing is said */
+bool link_has_timed_out(void);
 void link_after_fork(void);
 
 /* Add each field with a comma before it. Sending closes the message and frees it. */

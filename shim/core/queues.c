@@ -2,6 +2,7 @@
 
 #include "clock.h"
 #include "hash.h"
+#include "link.h"
 #include "slots.h"
 
 /* Limits on the watches that are open at one time. An application can queue a million launches before the first ends.
@@ -45,8 +46,13 @@ bool queue_wants_watch(queue_state *queue, unsigned slot) {
     unsigned open_watches = atomic_load_explicit(&watches_open, memory_order_relaxed);
     bool may_watch = open_watches < MAX_WATCHES;
     if (is_due(queue, slot, open_watches) && may_watch) return true;
-    bool is_bagged = bag_add(&queue->unwatched, slot, 1);
-    return !is_bagged && may_watch;
+    if (bag_add(&queue->unwatched, slot, 1)) return false;
+    if (!link_is_behind) return may_watch;
+
+    /* A report for each bagful would add to a backlog that the application must wait out at its exit. The bag is a
+     * sample of the mix, so the launch passes for one of those in it. */
+    queue->unwatched.entries[queue->overflows++ % MAX_BAG].count++;
+    return false;
 }
 
 void queue_fill_watch(queue_state *queue, unsigned slot, watch *w) {

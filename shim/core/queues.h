@@ -18,6 +18,7 @@ typedef struct {
     int64_t threshold_ns;                  /* of work or of time, at which the next one is due */
     int64_t watched_at_ns, launched_at_ns; /* by the coarse clock */
     uint64_t random;
+    unsigned overflows;
 } queue_state;
 
 /* For a zeroed state, once. Other threads may use it as soon as it has an id. */

@@ -1,9 +1,12 @@
 #include "session.h"
 
+#include <dlfcn.h>
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -11,15 +14,18 @@
 #include "launches.h"
 #include "link.h"
 #include "records.h"
+#include "say.h"
 #include "settings.h"
 #include "watcher.h"
+
+static const ino_t HOSTS_PID_NAMESPACE = 0xEFFFFFFC;
 
 _Atomic session_stage session_state;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static session_tap *taps;
 static char job[96], *start_command;
-static bool is_connected, is_from_python;
+static bool is_connected, is_from_python, has_own_job;
 static _Atomic bool is_exiting;
 
 void session_add_tap(session_tap *tap) {
@@ -33,12 +39,37 @@ static void make_taps_forget(bool is_new_governor) {
 
 /* Ending. */
 
-/* With the lock held. The governor answers once the clocks are back and the report is written. */
+static void lose_patience(int signal_number) { link_is_impatient = signal_number == SIGINT; }
+
+/* The governor answers once the clocks are back and the report is written. Ctrl-C ends the wait even where the
+ * application handles it, as Python does. */
+static void leave(void) {
+    struct sigaction theirs, ours = {.sa_handler = lose_patience, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, NULL, &theirs);
+    bool is_handled = theirs.sa_handler != SIG_DFL && theirs.sa_handler != SIG_IGN;
+    if (is_handled) sigaction(SIGINT, &ours, NULL);
+    link_ask(OP_LEAVE);
+    if (is_handled) sigaction(SIGINT, &theirs, NULL);
+}
+
+/* Without the lock, since the handler may exit. */
+static void pass_on_interrupt(void) {
+    if (atomic_exchange(&link_is_impatient, false)) raise(SIGINT);
+}
+
+/* In a container, this process's end may bring about the namespace's, and that kills the helpers that it has started.
+ */
+static bool helpers_are_sure_to_live_on(void) {
+    struct stat namespace;
+    return !has_own_job || (!stat("/proc/self/ns/pid", &namespace) && namespace.st_ino == HOSTS_PID_NAMESPACE);
+}
+
+/* With the lock held. */
 static void disconnect(void) {
     if (!is_connected) return;
     watcher_open_gates();
     /* A driver that is still at work when it is torn down can crash, and a pause would change the odds. */
-    if (!is_exiting || !watches_open) link_ask(OP_LEAVE);
+    if (!is_exiting || !watches_open || !helpers_are_sure_to_live_on()) leave();
     link_close();
     watcher_stop();
     is_connected = false;
@@ -52,6 +83,7 @@ void session_end(bool for_good) {
         session_state = SESSION_WANTED;
     disconnect();
     pthread_mutex_unlock(&lock);
+    pass_on_interrupt();
 }
 
 /* exit() runs its thread's destructors before any exit handler, so the driver is still whole during this wait. */
@@ -84,6 +116,17 @@ static void after_fork(void) {
 
 /* Beginning. All but session_connect and session_configure are called with the lock held. */
 
+/* pthread_atfork is linked in as a call to this, which musl lacks. Every musl program would then fail to load. */
+extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *library) __attribute__((weak));
+static void register_fork_handler(void) {
+    if (__register_atfork) {
+        __register_atfork(NULL, NULL, after_fork, NULL);
+        return;
+    }
+    __typeof__(pthread_atfork) *by_name = dlsym(RTLD_DEFAULT, "pthread_atfork");
+    if (by_name) by_name(NULL, NULL, after_fork);
+}
+
 static void register_handlers_once(void) {
     static bool is_registered;
     if (is_registered) return;
@@ -91,15 +134,16 @@ static void register_handlers_once(void) {
     atexit(at_exit);
     bool is_main_thread = syscall(SYS_gettid) == getpid();
     if (__cxa_thread_atexit_impl && is_main_thread) __cxa_thread_atexit_impl(before_exit_handlers, NULL, &lock);
-    pthread_atfork(NULL, NULL, after_fork);
+    register_fork_handler();
 }
 
 static void connect_once(void) {
     register_handlers_once();
     if (is_connected) return;
+    say_note_standard_error();
     make_taps_forget(true);
     launches_forget();
-    if (link_open(job, start_command) && !watcher_start()) link_close();
+    if (link_open(job, start_command) && !watcher_start()) link_go_down("cannot start a thread");
     is_connected = true;
 }
 
@@ -125,6 +169,7 @@ static void decide_from_environment(void) {
         snprintf(job, sizeof job, "%s", given_job);
     else
         snprintf(job, sizeof job, "clfreq-%d-%llx", getpid(), (long long)now_ns());
+    has_own_job = !given_job;
     start_command = command ? strdup(command) : NULL;
 }
 
@@ -154,6 +199,7 @@ bool session_configure(const char *new_job, const char *command, const char *pol
     session_state = decide(policy, slowdown, mode);
     bool may_hold_clocks = is_connected;
     pthread_mutex_unlock(&lock);
+    pass_on_interrupt();
 
     if (!session_turns_on()) return true;
     if (may_hold_clocks && current_settings->observes) session_ask(OP_SYNC);
@@ -175,8 +221,10 @@ void session_pause(void) {
     pthread_mutex_unlock(&lock);
 }
 
-void session_ask(const char *op) {
-    if (!link_is_up) return;
-    watcher_sweep();
-    link_ask(op);
+bool session_ask(const char *op) {
+    if (link_is_up) {
+        watcher_sweep();
+        link_ask(op);
+    }
+    return link_has_timed_out();
 }

@@ -29,5 +29,7 @@ static inline bool session_turns_on(void) {
 bool session_configure(const char *job, const char *command, const char *policy, const char *slowdown,
                        const char *mode);
 void session_pause(void);
-void session_ask(const char *op); /* after reporting every watched launch that is over */
 void session_end(bool for_good);
+
+/* After reporting every watched launch that is over. True if the governor has been given up for its silence. */
+bool session_ask(const char *op);

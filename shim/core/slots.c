@@ -7,6 +7,7 @@
 #include "link.h"
 
 enum { MAX_SLOTS_OF_A_KERNEL = 512, TABLE_SIZE = 4 * MAX_SLOTS };
+enum { MAX_SLOTS_OF_A_KERNEL_WHILE_BEHIND = 16 }; /* each new slot is more work for a governor that is behind */
 
 _Atomic uint32_t slot_costs_ns[MAX_SLOTS];
 
@@ -64,7 +65,8 @@ int slots_find(const launch_shape *shape, uint64_t device, const settings *chose
 
     /* A kernel whose arguments never repeat ends up in one last slot. Half of all slots are kept for those. */
     uint32_t slots_of_kernel = get(kernel_key);
-    if (slots_of_kernel >= MAX_SLOTS_OF_A_KERNEL || slot_count >= MAX_SLOTS / 2) {
+    uint32_t most = link_is_behind ? MAX_SLOTS_OF_A_KERNEL_WHILE_BEHIND : MAX_SLOTS_OF_A_KERNEL;
+    if (slots_of_kernel >= most || slot_count >= MAX_SLOTS / 2) {
         key = mix(kernel_key, UINT64_MAX);
         found = get(key);
         if (found) return found - 1;

@@ -35,11 +35,15 @@ typedef struct {
 } sweep;
 
 _Atomic unsigned watches_open;
+_Atomic bool watcher_awaits_governor;
 
 static pthread_t thread;
 static _Atomic bool is_started, is_stopping, wants_waking, must_open_gates;
 static _Atomic uint64_t sweeps_asked, sweeps_served;
 static _Atomic(watch *) arrivals, spent; /* newest first */
+
+/* Of changes to those two. A program's ThreadSanitizer sees a lock, but not this library's atomics. */
+static pthread_mutex_t handing_over = PTHREAD_MUTEX_INITIALIZER;
 
 /* The thread's own. */
 static lane *lanes;
@@ -94,8 +98,17 @@ static void open_gate(watch *w) {
 }
 
 static void push(_Atomic(watch *) *stack, watch *w) {
-    w->next = *stack;
-    while (!atomic_compare_exchange_weak(stack, &w->next, w)) continue;
+    pthread_mutex_lock(&handing_over);
+    w->next = atomic_exchange(stack, w);
+    pthread_mutex_unlock(&handing_over);
+}
+
+static watch *take_all(_Atomic(watch *) *stack) {
+    if (!*stack) return NULL;
+    pthread_mutex_lock(&handing_over);
+    watch *newest = atomic_exchange(stack, NULL);
+    pthread_mutex_unlock(&handing_over);
+    return newest;
 }
 
 static void discard(watch *w) {
@@ -105,7 +118,7 @@ static void discard(watch *w) {
 }
 
 void watcher_release_spent(void) {
-    for (watch *w = atomic_exchange(&spent, NULL), *older; w; w = older) {
+    for (watch *w = take_all(&spent), *older; w; w = older) {
         older = w->next;
         w->calls->release(w);
         free(w);
@@ -187,7 +200,7 @@ static void join_lane(watch *w) {
 
 static void take_arrivals(void) {
     watch *oldest = NULL;
-    for (watch *w = atomic_exchange(&arrivals, NULL), *older; w; w = older) {
+    for (watch *w = take_all(&arrivals), *older; w; w = older) {
         older = w->next;
         w->next = oldest;
         oldest = w;
@@ -269,6 +282,7 @@ static void *run(void *unused) {
         s.now = now_ns();
         s.is_look = s.now >= looks.due_ns || asked != sweeps_served;
         sweep_lanes(&s);
+        watcher_awaits_governor = s.found_at_gate;
         bool is_done = is_last || asked != sweeps_served || (!lanes && s.now >= changed_ns + LINGER_NS);
         if (is_done) watcher_release_spent();
         sweeps_served = asked;
@@ -295,8 +309,7 @@ static bool is_another_thread(void) { return is_started && !pthread_equal(thread
 void watcher_sweep(void) {
     uint64_t mine = ++sweeps_asked;
     link_wake();
-    for (int i = 0; i < SWEEP_CHECKS && is_another_thread() && sweeps_served < mine; i++)
-        nanosleep(&(struct timespec){0, SWEEP_CHECK_NS}, NULL);
+    for (int i = 0; i < SWEEP_CHECKS && is_another_thread() && sweeps_served < mine; i++) sleep_ns(SWEEP_CHECK_NS);
 }
 
 void watcher_open_gates(void) {
@@ -312,7 +325,8 @@ void watcher_stop(void) {
 }
 
 void watcher_after_fork(void) {
-    is_started = must_open_gates = false;
+    is_started = must_open_gates = watcher_awaits_governor = false;
+    pthread_mutex_init(&handing_over, NULL);
     arrivals = spent = NULL;
     lanes = NULL;
     watches_open = 0;

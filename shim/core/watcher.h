@@ -41,6 +41,7 @@ struct watch {
 };
 
 extern _Atomic unsigned watches_open;
+extern _Atomic bool watcher_awaits_governor; /* for leave to open a gate */
 
 void watcher_add(watch *); /* it may be freed at any moment after this */
 

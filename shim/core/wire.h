@@ -56,3 +56,8 @@ static const char *const SETTING_VARIABLES[] = {
     "CLFREQ_STRICT",
     "CLFREQ_LIMIT_ON",
 };
+
+#define LEAST_LIMITS(X) \
+    X(RLIMIT_NPROC, 64, "the limit on processes (ulimit -u) is below 64") \
+    X(RLIMIT_NOFILE, 64, "the limit on open files (ulimit -n) is below 64") \
+    X(RLIMIT_FSIZE, 524288, "the limit on a file's size (ulimit -f) is below 512 KB")

@@ -45,14 +45,18 @@ enum {
 
 /* X(place in the dispatch table, result, name, parameters, arguments): the calls that the shim intercepts. */
 #define HOOKED(X) \
+    X(7, int, clReleaseContext, (handle context), (context)) \
     X(10, int, clRetainCommandQueue, (handle queue), (queue)) \
     X(11, int, clReleaseCommandQueue, (handle queue), (queue)) \
     X(14, handle, clCreateBuffer, (handle context, uint64_t flags, size_t size, void *host, int *error), \
       (context, flags, size, host, error)) \
+    X(18, int, clReleaseMemObject, (handle memory), (memory)) \
+    X(24, int, clReleaseSampler, (handle sampler), (sampler)) \
     X(27, handle, clCreateProgramWithBinary, \
       (handle context, unsigned count, const handle *devices, const size_t *sizes, const unsigned char **binaries, \
        int *statuses, int *error), \
       (context, count, devices, sizes, binaries, statuses, error)) \
+    X(29, int, clReleaseProgram, (handle program), (program)) \
     X(30, int, clBuildProgram, \
       (handle program, unsigned count, const handle *devices, const char *options, build_callback done, void *data), \
       (program, count, devices, options, done, data)) \
@@ -67,6 +71,7 @@ enum {
       (queue, kernel, dimensions, offset, global, local, waits, wait_list, event)) \
     X(60, int, clEnqueueTask, (handle queue, handle kernel, WAIT_PARAMETERS), \
       (queue, kernel, waits, wait_list, event)) \
+    X(95, int, clReleaseDevice, (handle device), (device)) \
     X(98, int, clCompileProgram, \
       (handle program, unsigned count, const handle *devices, const char *options, unsigned header_count, \
        const handle *headers, const char **names, build_callback done, void *data), \

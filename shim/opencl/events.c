@@ -1,6 +1,6 @@
 /* A watched launch, in OpenCL's events. A marker shows when its predecessors on an in-order queue are done. On an
  * out-of-order queue a marker would wait for commands that the kernel does not, so there the wait list alone counts.
- * A gate is a user event, added to the wait list. */
+ * A gate is added to the wait list. */
 #include "opencl.h"
 
 /* Negative for a command that failed, and for one that cannot be asked. */
@@ -33,8 +33,7 @@ static int64_t duration_ns(watch *core) {
 
 static void open_gate(watch *core) {
     opencl_watch *w = (opencl_watch *)core;
-    w->cl->clSetUserEventStatus(w->gate, CL_COMPLETE);
-    w->cl->clReleaseEvent(w->gate);
+    gate_open(w->cl, w->gate);
 }
 
 static void release(watch *core) {
@@ -62,7 +61,7 @@ int enqueue_watched(const opencl_launch *l, queue_record *queue, WAIT_PARAMETERS
 
     pthread_mutex_lock(&queue->state.ordering);
     handle marker = queue->state.in_order ? enqueue_marker(cl, l->queue) : NULL;
-    w->gate = l->core.wants_gate ? cl->clCreateUserEvent(queue->context, NULL) : NULL;
+    w->gate = l->core.wants_gate ? gate_create(cl, queue->context) : NULL;
     w->needs[waits] = w->gate;
     w->core.is_gated = w->gate != NULL;
     w->core.queued_ns = now_ns();

@@ -32,7 +32,7 @@ int on_clRetainKernel(const opencl *cl, handle kernel) {
 int on_clReleaseKernel(const opencl *cl, handle kernel) {
     kernel_record *k = record_find(&kernels, kernel);
     if (k && k->extra_references-- <= 0) record_forget(k);
-    return cl->clReleaseKernel(kernel);
+    return release_past_gates(cl->clReleaseKernel, kernel);
 }
 
 handle on_clCloneKernel(const opencl *cl, handle kernel, int *error) {
@@ -76,7 +76,7 @@ int on_clRetainCommandQueue(const opencl *cl, handle queue) {
 int on_clReleaseCommandQueue(const opencl *cl, handle queue) {
     queue_record *q = record_find(&queues, queue);
     if (q && q->extra_references-- <= 0) record_forget(q);
-    return cl->clReleaseCommandQueue(queue);
+    return release_past_gates(cl->clReleaseCommandQueue, queue);
 }
 
 static bool has_markers(const opencl *cl, handle device) {

@@ -6,6 +6,7 @@
  *   launches   the hooks that launch a kernel
  *   events     how a watched launch is enqueued and followed
  *   objects    the hooks that keep track of kernels, their arguments, buffers and queues
+ *   gates      user events that hold a launch back, and the releases that must wait for them
  *   programs   the hooks that tell the governor of devices, sources and binaries
  *
  * `proxy/` is a library of its own, which stands in for a loader that ignores layers. */
@@ -21,6 +22,12 @@ uint64_t describe_device(const opencl *, handle device); /* returns its id, afte
 uint64_t program_id(const opencl *, handle program, handle device);
 void adopt_source(const opencl *, handle program, const char *source, size_t length, const char *options);
 void programs_forget(bool is_new_governor);
+
+/* gates.c */
+handle gate_create(const opencl *, handle context); /* NULL if the launch must go without */
+void gate_open(const opencl *, handle gate);
+int release_past_gates(int (*release)(handle), handle object);
+void gates_after_fork(void);
 
 /* objects.c */
 typedef struct {

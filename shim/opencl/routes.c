@@ -16,8 +16,13 @@ static void forget(bool is_new_governor) {
     objects_forget();
 }
 
+static void after_fork(void) {
+    gates_after_fork();
+    objects_after_fork();
+}
+
 __attribute__((constructor)) static void join_session(void) {
-    static session_tap tap = {.forget = forget, .after_fork = objects_after_fork};
+    static session_tap tap = {.forget = forget, .after_fork = after_fork};
     session_add_tap(&tap);
 }
 
@@ -26,9 +31,20 @@ enum { HOOKED(AS_PLACE) CALLED(AS_PLACE) };
 
 /* Retaining and releasing start no governor: a forked child does them as it exits. */
 static inline bool is_on_for(int place) {
-    bool counts_references = place == PLACE_clRetainCommandQueue || place == PLACE_clReleaseCommandQueue ||
-                             place == PLACE_clRetainKernel || place == PLACE_clReleaseKernel;
-    return counts_references ? session_is_on() : session_turns_on();
+    switch (place) {
+        case PLACE_clRetainCommandQueue:
+        case PLACE_clRetainKernel:
+        case PLACE_clReleaseCommandQueue:
+        case PLACE_clReleaseContext:
+        case PLACE_clReleaseDevice:
+        case PLACE_clReleaseKernel:
+        case PLACE_clReleaseMemObject:
+        case PLACE_clReleaseProgram:
+        case PLACE_clReleaseSampler:
+            return session_is_on();
+        default:
+            return session_turns_on();
+    }
 }
 
 /* The body of every intercepted call: to its hook, or straight on to `next`. */

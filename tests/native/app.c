@@ -7,11 +7,14 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -218,11 +221,16 @@ static void cost(int count) {
     }
 }
 
-/* Launches until it is killed, or says what clock each launch ran at. */
-static void look(int count) {
+/* Makes the simulated GPU's memory, which begins with its clock, every kernel's second argument. */
+static void map_gpu(void) {
     int fd = open(getenv("SIMULATION_FILE"), O_RDWR);
     void *gpu = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     other = CL(CreateBuffer)(context, CL_MEM_USE_HOST_PTR, 4096, gpu, NULL);
+}
+
+/* Launches until it is killed, or says what clock each launch ran at. */
+static void look(int count) {
+    map_gpu();
     for (int i = 0; !count; i++) {
         launch(queue, kernel_of("look", 0));
         if (result(0) && !i) puts("running");
@@ -289,12 +297,107 @@ static void fork_and_exec(char *self) {
     execl(self, self, "ways", NULL);
 }
 
+/* Closes every descriptor from `first` on, and takes all their numbers for sockets of its own. Each end is sent one
+ * byte. Exits 6 unless that is all that it then holds, here and in a forked child. */
+static void reuse_descriptors(int first) {
+    enum { PAIRS = 300 };
+    int ends[2 * PAIRS], status;
+    char bytes[64];
+    launch_after_a_gap(queue, kernel_of("count", 1));
+    closefrom(first);
+    for (int i = 0; i < PAIRS; i++) socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, &ends[2 * i]);
+    for (int i = 0; i < 2 * PAIRS; i++) send(ends[i], "x", 1, 0);
+    if (!fork()) {
+        for (int i = 0; i < 2 * PAIRS; i++)
+            if (fcntl(ends[i], F_GETFD) < 0) _exit(6);
+        _exit(0);
+    }
+    for (int n = 2; n < 6; n++) launch_after_a_gap(queue, kernel_of("count", n));
+    if (wait(&status) < 0 || status || result(0) != 15) exit(6);
+    for (int i = 0; i < 2 * PAIRS; i++)
+        if (recv(ends[i], bytes, sizeof bytes, 0) != 1 || recv(ends[i], bytes, sizeof bytes, 0) != -1) exit(6);
+}
+
+static atomic_int child_signals;
+static void on_child_signal(int number) { child_signals += number == SIGCHLD; }
+
+/* Waits for all its children, of which it has made none. */
+static void reap(void) {
+    int children = 0;
+    launch_after_a_gap(queue, kernel_of("count", 1));
+    alarm(20);
+    while (wait(NULL) > 0) children++;
+    printf("%d children, %d signals\n", children, child_signals);
+}
+
+/* Returns from main with a kernel queued, once the clock is 900 MHz. */
+static void leave_locked(void) {
+    map_gpu();
+    cl_kernel kernel = kernel_of("look", 0);
+    while (result(0) != 900) launch(queue, kernel);
+    cl_event never = CL(CreateUserEvent)(context, NULL);
+    usleep(15000);
+    CL(EnqueueTask)(queue, kernel, 1, &never, NULL);
+}
+
+/* Releases an object of each kind just after a launch, and says what clock each launch ran at. */
+static void release(void) {
+    map_gpu();
+    for (int i = 0; i < 7; i++) {
+        cl_kernel kernel = kernel_of("look", i);
+        cl_mem buffer = CL(CreateBuffer)(context, 0, 4, NULL, NULL);
+        launch(queue, kernel);
+        if (i == 0) CL(ReleaseKernel)(kernel);
+        if (i == 1) CL(ReleaseMemObject)(buffer);
+        if (i == 2) CL(ReleaseProgram)(from_source());
+        if (i == 3) CL(ReleaseSampler)(CL(CreateSampler)(context, CL_FALSE, CL_ADDRESS_NONE, CL_FILTER_NEAREST, NULL));
+        if (i == 4) CL(ReleaseCommandQueue)(CL(CreateCommandQueue)(context, device, 0, NULL));
+        if (i == 5 && !CL(RetainContext)(context)) CL(ReleaseContext)(context);
+        if (i == 6) CL(ReleaseDevice)(device);
+    }
+    for (int i = 0; i < 7; i++) printf("%d\n", result(i));
+}
+
+/* Releases a kernel whose launch cannot start before that call has returned. */
+static void release_early(void) {
+    cl_kernel kernel = kernel_of("count", 1);
+    cl_event later = CL(CreateUserEvent)(context, NULL);
+    CL(EnqueueTask)(queue, kernel, 1, &later, NULL);
+    CL(ReleaseKernel)(kernel);
+    CL(SetUserEventStatus)(later, CL_COMPLETE);
+    printf("%d\n", result(0));
+}
+
+/* Launches whose integer argument is of another magnitude each time. */
+static void changing(int count) {
+    cl_kernel kernel = kernel_of("count", 0);
+    for (int i = 0; i < count; i++) {
+        launch(queue, prepared(kernel, rand() >> rand() % 31));
+        if (i % 1000 == 0) CL(Finish)(queue);
+    }
+    CL(Finish)(queue);
+    puts("done");
+}
+
+/* One launch from each of so many different programs. */
+static void programs(int count) {
+    for (int i = 0; i < count; i++) {
+        char options[32];
+        snprintf(options, sizeof options, "-DNUMBER=%d", i);
+        if (CL(BuildProgram)(program = from_source(), 0, NULL, options, NULL, NULL)) exit(3);
+        launch(queue, kernel_of("count", 1));
+    }
+    printf("%d\n", result(0));
+}
+
 int main(int argc, char **argv) {
     static int zeros[1024];
     const char *scenario = argv[1], *argument = argc > 2 ? argv[2] : "0";
     cl_platform_id platforms[16];
     cl_uint count;
     setvbuf(stdout, NULL, _IOLBF, 0);
+    if (!strcmp(argument, "as-subreaper")) prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (!strcmp(scenario, "reap")) signal(SIGCHLD, on_child_signal);
 #ifdef DLOPEN
     if (!(loader = dlopen("libOpenCL.so.1", RTLD_NOW))) return 2;
 #endif
@@ -319,5 +422,12 @@ int main(int argc, char **argv) {
     if (!strcmp(scenario, "backlog")) backlog();
     if (!strcmp(scenario, "leave-early")) leave_early(argument);
     if (!strcmp(scenario, "exec")) fork_and_exec(argv[0]);
+    if (!strcmp(scenario, "reuse-descriptors")) reuse_descriptors(atoi(argument));
+    if (!strcmp(scenario, "reap")) reap();
+    if (!strcmp(scenario, "leave-locked")) leave_locked();
+    if (!strcmp(scenario, "release")) release();
+    if (!strcmp(scenario, "release-early")) release_early();
+    if (!strcmp(scenario, "changing")) changing(atoi(argument));
+    if (!strcmp(scenario, "programs")) programs(atoi(argument));
     return 0;
 }
