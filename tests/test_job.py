@@ -11,7 +11,7 @@ from support import ROOT
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.settings import VARIABLES
-from clfreq.governor import kernels
+from clfreq.governor import kernels, process
 from clfreq.governor.control.fixed import Fixed
 from clfreq.governor.job import Job
 from clfreq.governor.measure import speeds
@@ -223,3 +223,15 @@ def test_a_limit_on_the_gpu_outlasts_a_smaller_one_on_the_wall(stage):
         child.launch(child.slot(), 0.1)
     (gpu,) = stage.job.gpus.values()
     assert (gpu.settings.policy.cap, gpu.settings.limit_on) == (0.03, "gpu")
+
+
+def test_a_process_that_builds_without_end_keeps_its_latest_programs_and_those_that_it_launched(stage, monkeypatch):
+    monkeypatch.setattr(process, "MAX_UNUSED_PROGRAMS", 10)
+    before, child = census()["Program"], Child(stage)
+    child.launch(child.slot(), 0.01)
+    for number in range(2, 200):
+        child.tell(shim.Build(number, 1, bytes=len(SOURCE)), SOURCE)
+    stage.wait(1)
+    assert census()["Program"] - before == 11
+    child.launch(child.slot(items=64), 0.01)
+    assert [(kernel["launches"], kernel["analysed"]) for kernel in stage.report()["kernels"]] == [(2, True)]

@@ -8,6 +8,7 @@ import sys
 
 from clfreq.core import settings
 from clfreq.core.errors import ControlError, InputError, say
+from clfreq.system import limits
 from clfreq.taps import routes, wrapper
 
 
@@ -75,13 +76,15 @@ def run(args: argparse.Namespace) -> int:
             wrapper.become(command, {**os.environ, "CLFREQ_MODE": "off"})
         if wrapper.is_wrapped_already(env):
             wrapper.become(command, env)
-        job = wrapper.Wrapper({**env, **routes.variables()})
+        if cause := limits.too_low():
+            raise ControlError(cause)
+        job = wrapper.Wrapper(command, {**env, **routes.variables()})
     except (InputError, ControlError) as error:
         if settings.is_strict(env.get("CLFREQ_STRICT", "")):
             raise
         say(f"{error}; running on at stock clocks")
         wrapper.become(command, {**os.environ, "CLFREQ_MODE": "off"})
-    status = job.run(command)
+    status = job.wait()
     last = job.finish() if status not in (126, 127) or job.governor else None
     for line in last.untold if last else ():
         say(line)

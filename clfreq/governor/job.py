@@ -63,6 +63,7 @@ class Job:
         self.gpus: dict[str, GovernedGpu] = {}  # by UUID
         self.settings = Settings()  # for the report's title
         self.first_pid = 0
+        self.refusal: str | None = None  # why no process of the job may set clocks
         self.notices = Notices(self.processes)
         self.deferred: list[Deferred] = []
         self._machine, self._env = machine, env
@@ -111,8 +112,25 @@ class Job:
 
     def stop_governing(self, process: Process) -> None:
         process.is_governed = False
+        process.running.clear()
         for gpu in process.used_gpus:
             gpu.stop(process.number)
+
+    def suspend(self, process: Process) -> None:
+        """A stopped process cannot say that its launches have ended, so they no longer count."""
+        log.info("process %d is stopped", process.pid)
+        process.is_suspended = True
+        for gpu in process.used_gpus:
+            gpu.stop(process.number)
+
+    def resume(self, process: Process) -> None:
+        log.info("process %d goes on", process.pid)
+        process.is_suspended, process.continued_s = False, self._machine.now_s()
+        for start in list(process.running.values()):
+            if gpu := self._use(process, process.slots[start.slot], start.queue):
+                if start.ticket:
+                    gpu.loop.post(events.Gated(process.number, start.slot, start.ticket))
+                self._began(process, gpu, start, process.continued_s)
 
     @staticmethod
     def _is_at_rest(process: Process) -> bool:
@@ -145,6 +163,8 @@ class Job:
     # Messages.
 
     def handle(self, process: Process, message: shim.Message, following: bytes = b"") -> None:
+        if process.is_suspended:
+            self.resume(process)
         match message:
             case shim.End():
                 self._end(process, message)
@@ -239,7 +259,7 @@ class Job:
 
     def _admit(self, process: Process, gpu: GovernedGpu, settings: Settings) -> Settings:
         """The settings that the process gets on this GPU."""
-        if fault := gpu.fault_in(settings):
+        if fault := (settings.mode == "control" and self.refusal) or gpu.fault_in(settings):
             self.notices.complain(fault, [process])
             gpu.refusal = fault
             return settings._replace(mode="observe", clocks=None)
@@ -249,8 +269,8 @@ class Job:
         return settings
 
     def _slot(self, process: Process, message: shim.Slot) -> None:
-        program, gpu = process.programs.get(message.program) or Program(""), process.gpus.get(message.device)
-        settings = self._settings(process, message.settings)
+        program = process.programs.get(message.program) or Program.unknown(message.program)
+        gpu, settings = process.gpus.get(message.device), self._settings(process, message.settings)
         slot = Slot(process.number, message, program, gpu, self._admit(process, gpu, settings) if gpu else settings)
         process.slots.append(slot)
         self.programs.hurry(program)
@@ -284,7 +304,7 @@ class Job:
 
     def _use(self, process: Process, slot: Slot, queue: int, ended_s: float | None = None) -> GovernedGpu | None:
         """The GPU whose loop is to hear of this launch."""
-        if not slot.gpu or not process.is_governed:
+        if not slot.gpu or not process.is_governed or process.is_suspended:
             return None
         slot.declare()
         is_observing = process.settings.mode != "control"  # which also holds for launches that were queued before
@@ -297,7 +317,13 @@ class Job:
             gate = partial(self._gate, process, slot, message)
             self.deferred.append(Deferred(process, lambda: not slot.program.is_pending, gate))
         elif gpu := self._use(process, slot, message.queue):
-            gpu.loop.post(events.Began(process.number, message.slot, message.queue, message.at_ns / 1e9))
+            self._began(process, gpu, message, message.at_ns / 1e9)
+
+    @staticmethod
+    def _began(process: Process, gpu: GovernedGpu, message: shim.Start, at_s: float) -> None:
+        process.running[message.queue, message.ticket] = message
+        if not process.is_suspended:
+            gpu.loop.post(events.Began(process.number, message.slot, message.queue, at_s))
 
     def _gate(self, process: Process, slot: Slot, message: shim.Start) -> None:
         if not (gpu := self._use(process, slot, message.queue)):
@@ -311,20 +337,22 @@ class Job:
         def go() -> None:
             process.link.send(Answer.GO, message.ticket)
             if process.is_governed:
-                loop.post(events.Began(process.number, message.slot, message.queue, self._machine.now_s()))
+                self._began(process, gpu, message, self._machine.now_s())
 
         return self.deferred.append(Deferred(process, has_clocks, go))
 
     def _end(self, process: Process, message: shim.End) -> None:
         slot = process.slots[message.slot]
         queued_s, start_s, end_s = message.queued_ns / 1e9, message.start_ns / 1e9, message.end_ns / 1e9
-        if message.ok:
+        process.running.pop((message.queue, message.ticket), None)
+        is_timed = message.ok and start_s >= process.continued_s  # the shim's stamps do not hold across a stop
+        if is_timed:
             slot.watched.add(end_s - start_s)
         if not (gpu := self._use(process, slot, message.queue, end_s)):
             return
         for number, _ in message.bag:
             process.slots[number].declare()
-        rest = message.bag, message.more, message.ticket, message.held_ns / 1e9, message.ok
+        rest = message.bag, message.more, message.ticket, message.held_ns / 1e9, is_timed
         gpu.loop.post(events.Finished(process.number, message.slot, message.queue, queued_s, start_s, end_s, *rest))
         if message.ticket:  # the clocks go back before the next launch's are set
             gpu.loop.turn(self._machine.now_s())

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from clfreq.analysis import Unit
 from clfreq.analysis.types import MAX_SOURCE_BYTES
@@ -15,6 +18,7 @@ from clfreq.governor.programs import Program, Programs
 from clfreq.system.files import MB
 from clfreq.wire import shim
 
+MAX_UNUSED_PROGRAMS = 4096
 _PYOPENCL_SUFFIX = "\n\n__constant int pyopencl_defeat_cache_"  # random, so it would defeat the analysis cache too
 
 
@@ -35,8 +39,13 @@ class Process:
         self.has_reported = False
         self.extensions: dict[int, str] = {}  # by device
         self.gpus: dict[int, GovernedGpu | None] = {}  # by device; None for one that matches no GPU
-        self.programs: dict[int, Program] = {}
+        # Each is kept while it is among the latest, has a slot, or awaits analysis.
+        self.programs: WeakValueDictionary[int, Program] = WeakValueDictionary()
+        self._latest_programs: OrderedDict[int, Program] = OrderedDict()
         self.slots: list[Slot] = []
+        self.running: dict[tuple[int, int], shim.Start] = {}  # by queue and ticket
+        self.is_suspended = False  # as by Ctrl-Z
+        self.continued_s = -math.inf
 
     @property
     def used_gpus(self) -> list[GovernedGpu]:
@@ -47,13 +56,17 @@ class Process:
             slot.launches = count
 
     def add_program(self, message: shim.Source, following: bytes, programs: Programs) -> None:
-        if message.id in self.programs:
-            return
-        source = following.decode("latin-1")
+        program = self.programs.get(message.id) or self._new_program(message, following.decode("latin-1"), programs)
+        self.programs[message.id] = program
+        self._latest_programs[message.id] = program
+        self._latest_programs.move_to_end(message.id)
+        if len(self._latest_programs) > MAX_UNUSED_PROGRAMS:
+            self._latest_programs.popitem(last=False)
+
+    def _new_program(self, message: shim.Source, source: str, programs: Programs) -> Program:
         if isinstance(message, shim.Binary):
-            self.programs[message.id] = programs.from_binary(message.hash, source)
-            return
-        program = self.programs[message.id] = Program(f"{message.id:016x}")
+            return programs.from_binary(message.hash, source)
+        program = Program.unknown(message.id)
         if isinstance(message, shim.Link):
             self._link(program, message)
             is_executable = not message.library
@@ -62,6 +75,7 @@ class Process:
             is_executable = not isinstance(message, shim.Compile)
         if program.units and is_executable:
             programs.analyse(program)
+        return program
 
     def _link(self, program: Program, message: shim.Link) -> None:
         parts = [self.programs.get(unit) for unit in message.units]

@@ -31,9 +31,17 @@ class Program:
     error: str | None = None  # why its source was not analysed; a program with no source has none
     saved_as: list[str] = field(default_factory=list)  # hashes of binaries still to be remembered
 
+    @classmethod
+    def unknown(cls, shims_id: int) -> Program:
+        return cls(f"{shims_id:016x}")
+
     @property
     def digest(self) -> str:
         return self.analysis.digest if self.analysis else self.identity
+
+    @property
+    def may_read_files(self) -> bool:
+        return self.is_pending and any("include" in unit.source for unit in self.units)
 
     def kernel(self, name: str) -> Kernel | None:
         return next((k for k in self.analysis.kernels if k.name == name), None) if self.analysis else None
@@ -110,6 +118,7 @@ class Programs:
         self._analyst = analyst
         self._binaries = Binaries(analyst.cache)
         self._waiting_bytes = 0
+        self.pending: set[Program] = set()
         # What no process and no report needs any more is let go.
         self._by_digest: WeakValueDictionary[str, Analysis] = WeakValueDictionary()
         self._by_binary: WeakValueDictionary[str, Program] = WeakValueDictionary()
@@ -123,6 +132,7 @@ class Programs:
             program.units, program.error = [], f"more than {MAX_WAITING_BYTES // MB} MB of source awaits analysis"
             return
         program.is_pending = True
+        self.pending.add(program)
         self._waiting_bytes += _size(program)
         self._analyst.submit(program)
 
@@ -157,6 +167,7 @@ class Programs:
                 program.error = result
             self._waiting_bytes -= _size(program)
             program.units, program.is_pending = [], False
+            self.pending.remove(program)
             self._remember(program)
         return [program for program, _ in finished]
 

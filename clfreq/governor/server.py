@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from clfreq.core.errors import InputError
+from clfreq.governor import host
 from clfreq.governor.connection import Connection
 from clfreq.governor.job import Deferred, Job
 from clfreq.governor.machine import ThisMachine
 from clfreq.governor.process import Process
-from clfreq.governor.programs import AnalysisThread, Programs
+from clfreq.governor.programs import AnalysisThread, Program, Programs
 from clfreq.governor.summary import summarise
 from clfreq.keeper.callers import Caller
 from clfreq.reports import Report
@@ -34,9 +35,16 @@ from clfreq.wire.shim import Answer
 log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1.0
-LAST_ANALYSES_S = 2.0  # that a process waits for at its exit, where no report needs them
+LOOK_EVERY_S = 0.5  # for processes that are stopped; one counts as that at the second look
+LAST_ANALYSES_S = 2.0  # that the end of a job waits for
+REPORTS_ANALYSES_S = 5.0  # the same, where a report or a saved binary needs them
+FEW_ANALYSES = 4  # so few of those are waited for however long they take
 SAVE_EVERY_S = 60.0
 DRAIN_READS = 100  # of each process; one that lives on may never fall silent
+_IS_INIT = (
+    "the program is PID 1 of its namespace, so nothing would be left to restore the clocks when it ends "
+    "(start it with `clfreq run`, or use the host's `clfreq serve`)"
+)
 
 
 class Server:
@@ -48,7 +56,8 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._shims: dict[Process, Connection] = {}
         self._others: set[socket.socket] = set()  # connections that are not, or not yet, a shim's
-        self._asking: set[socket.socket] = set()  # those of them that wait for a report
+        self._listening: set[socket.socket] = set()  # those of them that are a wrapper's, or wait for a report
+        self._seen_stopped: set[Process] = set()  # at the last look
         self._report_name = os.environ.get("CLFREQ_REPORT", "").strip()
         self._is_wrapped = self._is_stopping = False
         for endpoint, handler in ((listener, self._accept), (self._woken, self._collect)):
@@ -68,14 +77,17 @@ class Server:
         self._is_stopping = True
 
     def serve(self) -> None:
-        job, beat_s, save_s = self._job, 0.0, time.monotonic() + SAVE_EVERY_S
+        job, beat_s, look_s, save_s = self._job, 0.0, 0.0, time.monotonic() + SAVE_EVERY_S
         self._accept()
         try:
             while job.processes or self._others or job.deferred or self._accept():
-                self._turn(min(beat_s if job.deferred else save_s, job.due_s) - time.monotonic())
+                self._turn(min(beat_s, look_s, job.due_s) - time.monotonic())
                 if (now_s := time.monotonic()) >= beat_s:
                     beat_s = now_s + HEARTBEAT_S
                     self._beat({waiting.process for waiting in job.deferred if waiting.process})
+                if now_s >= look_s:
+                    look_s = now_s + LOOK_EVERY_S
+                    self._look_for_stops()
                 if now_s >= save_s:
                     save_s = now_s + SAVE_EVERY_S
                     job.save_profiles(wait=False)
@@ -89,11 +101,21 @@ class Server:
             job.close()
             log.info("the job has ended")
 
+    def _look_for_stops(self) -> None:
+        """By the second look, all that a process had sent has been read, and a tracer's brief stop is over."""
+        stopped = {process for process in self._job.processes if process.gpus and host.is_stopped(process.pid)}
+        for process in self._job.processes:
+            if process.is_suspended and process not in stopped:
+                self._job.resume(process)
+            elif not process.is_suspended and process in stopped and process in self._seen_stopped:
+                self._job.suspend(process)
+        self._seen_stopped = stopped
+
     def _beat(self, processes: Iterable[Process]) -> None:
         """Those who wait for an answer give up on a governor that is silent."""
         for process in processes:
             process.link.send(Answer.WAIT)
-        for connection in self._asking:
+        for connection in self._listening:
             with contextlib.suppress(OSError):
                 connection.send(b" ")
 
@@ -147,7 +169,7 @@ class Server:
     def _close(self, connection: socket.socket) -> None:
         self._selector.unregister(connection)
         self._others.discard(connection)
-        self._asking.discard(connection)
+        self._listening.discard(connection)
         connection.close()
 
     def _greet(self, connection: socket.socket) -> None:
@@ -161,10 +183,12 @@ class Server:
             self._join(connection, fds[0])
         elif first == hello.WRAPPER:
             self._is_wrapped = True
+            self._listening.add(connection)
         elif first in (hello.REPORT, hello.FINISH):
-            self._asking.add(connection)
+            self._listening.add(connection)
             self._drain()
-            self._once_analysed(None, partial(self._answer, connection, first == hello.FINISH), first == hello.REPORT)
+            is_analysed = self._all_analyses() if first == hello.REPORT else self._last_analyses()
+            self._once(None, is_analysed, partial(self._answer, connection, first == hello.FINISH))
         else:
             if first:
                 with contextlib.suppress(OSError):
@@ -178,6 +202,8 @@ class Server:
         pid, connection = Caller.of(endpoint).pid, Connection(endpoint, counts_fd)
         problem = None if self._job.first_pid else log_file.start("governor", pid)
         process = self._job.join(pid, connection)
+        if pid == 1 and not host.has_service_outside_namespace():
+            self._job.refusal = _IS_INIT
         self._shims[process] = connection
         self._others.remove(endpoint)
         self._selector.modify(endpoint, selectors.EVENT_READ, partial(self._read, process))
@@ -196,7 +222,7 @@ class Server:
             self._close(connection.socket)
             job.remove(process)
             if not job.processes and not process.has_reported and (not self._is_wrapped or not self._others):
-                self._once_analysed(None, self._write_report)
+                self._once(None, self._last_analyses(), self._write_report)
 
     def _drain(self) -> None:
         """Hear out the processes that have ended, so that a report counts them."""
@@ -212,18 +238,37 @@ class Server:
 
     # The end.
 
-    def _once_analysed(self, process: Process | None, act: Callable[[], None], for_report: bool = False) -> None:
+    def _launched_and_pending(self) -> set[Program]:
+        return {slot.program for slot in self._job.slots if slot.program.is_pending}
+
+    def _all_analyses(self) -> Callable[[], bool]:
+        """A test of whether every program that has been launched so far is analysed."""
+        launched = self._launched_and_pending()
+        return lambda: launched.isdisjoint(self._job.programs.pending)
+
+    def _last_analyses(self) -> Callable[[], bool]:
+        """A test of whether those that are pending now have been waited for long enough."""
+        pending, launched = self._job.programs.pending, self._launched_and_pending()
+        needed = {program for program in pending if program.saved_as or (self._report_name and program in launched)}
+        began_s = time.monotonic()
+        if needed:
+            log.info("the end waits for %d analyses", len(needed))
+
+        def is_over() -> bool:
+            waited_s, left = time.monotonic() - began_s, len(needed & pending)
+            if left and (left <= FEW_ANALYSES or waited_s < REPORTS_ANALYSES_S):
+                return False
+            return waited_s >= LAST_ANALYSES_S or launched.isdisjoint(pending)
+
+        return is_over
+
+    def _once(self, process: Process | None, is_analysed: Callable[[], bool], act: Callable[[], None]) -> None:
         """And once the clocks are as the job now wants them."""
         job = self._job
-        needed = {slot.program for slot in job.slots if slot.program.is_pending}
-        saved = {program for one in job.processes for program in one.programs.values() if program.saved_as}
-        deadline_s = time.monotonic() + LAST_ANALYSES_S
 
         def is_ready() -> bool:
-            waits = for_report or self._report_name or time.monotonic() < deadline_s
-            if any(program.is_pending for program in (needed | saved if waits else saved)):
-                return False
-            return all(gpu.is_at_rest for gpu in (process.used_gpus if process else job.gpus.values()))
+            gpus = process.used_gpus if process else job.gpus.values()
+            return all(gpu.is_at_rest for gpu in gpus) and is_analysed()
 
         job.deferred.append(Deferred(process, is_ready, act))
 
@@ -237,7 +282,9 @@ class Server:
             process.link.send(Answer.GO, ticket)
 
         job.stop_governing(process)
-        self._once_analysed(process, finish)
+        # A wrapper waits for the analyses in its place, but the next command may delete the files that they include.
+        can_go = self._is_wrapped and not any(program.may_read_files for program in process.programs.values())
+        self._once(process, (lambda: True) if can_go else self._last_analyses(), finish)
 
     def _summary(self) -> dict[str, Any]:
         with self._beating():
@@ -248,6 +295,8 @@ class Server:
             self._job.save_profiles(wait=True)
         self._machine.collect()
         if self._report_name:
+            if left := len(self._launched_and_pending()):
+                self._job.notices.note(f"the report lacks the analysis of {left} programs, which would hold up the end")
             report = Report(summary or self._summary())
             try:
                 with self._beating():

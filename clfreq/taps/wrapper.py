@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from clfreq.core.errors import say
+from clfreq.core.errors import ControlError, say
 from clfreq.system import spawn
 from clfreq.taps import jobs
 from clfreq.wire import hello
@@ -26,6 +26,8 @@ _FORWARDED = {
     ),
     *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
 }
+_CAUGHT = {*_FORWARDED, signal.SIGCHLD}
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)  # the last wait
 _GROUP_DELIVERY_S = 0.02
 
 
@@ -55,12 +57,39 @@ def is_wrapped_already(env: Mapping[str, str]) -> bool:
     return (jobs.inherited(env) or "").startswith("clfreq-run-") and "%" not in env.get("CLFREQ_REPORT", "")
 
 
+def _inherited_fds() -> list[int]:
+    """Those that the command gets, but for standard error."""
+    found = []
+    with contextlib.suppress(OSError):
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):  # the listing's own is closed by now
+                if fd != 2 and os.get_inheritable(fd):
+                    found.append(fd)
+    return found
+
+
+def _let_go_of_the_commands_files() -> None:
+    """So that when the command closes a pipe, its other end hears of that."""
+    with open(os.devnull, "r+b", buffering=0) as nothing:
+        for fd in _inherited_fds():
+            os.dup2(nothing.fileno(), fd, inheritable=False)
+
+
+def _readable(fds: Sequence[int], timeout_ms: int | None = None) -> set[int]:
+    """``select`` would fail for a caller that has handed down a thousand descriptors."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return {fd for fd, _ in poller.poll(timeout_ms)}
+
+
 class _Witness:
     """A process in our group that blocks every signal. One that it got too has reached the command without us."""
 
     def __init__(self) -> None:
         source, self._pipe = os.pipe()
-        files = [(os.POSIX_SPAWN_DUP2, source, 0), (os.POSIX_SPAWN_CLOSE, 1), (os.POSIX_SPAWN_CLOSE, 2)]
+        files: list[Any] = [(os.POSIX_SPAWN_DUP2, source, 0)]
+        files += [(os.POSIX_SPAWN_CLOSE, fd) for fd in {2, *_inherited_fds()} - {0}]
         self._pid = os.posix_spawn("/bin/sh", ["sh", "-c", "read _"], {}, file_actions=files, setsigmask=_FORWARDED)
         os.close(source)
 
@@ -77,64 +106,105 @@ class _Witness:
 
 
 class Wrapper:
-    def __init__(self, env: Mapping[str, str]) -> None:
+    """Starts the command, or raises ControlError and leaves this process fit to ``become`` it."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         job = jobs.name(f"run-{os.getpid()}-{os.urandom(8).hex()}", env)
         self.env = {**env, jobs.VARIABLE: job}
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{job}")
-        self._listener.listen(1024)
         self.governor: socket.socket | None = None
+        self._heard_s = 0.0  # from the governor
+        self._ignored = {number for number in _CAUGHT if signal.getsignal(number) is signal.SIG_IGN}
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the command's status is lost
+        try:
+            with contextlib.ExitStack() as undo:
+                undo.callback(self._restore_signals)
+                self._listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+                self._listener.bind(f"\0{job}")
+                self._listener.listen(1024)
+                self._witness = _Witness()
+                undo.callback(self._witness.dismiss)
+                self._child = self._start(command)
+                undo.pop_all()
+        except OSError as error:
+            raise ControlError(f"cannot start clfreq's processes: {error.strerror}") from None
 
-    def _start_governor(self) -> None:
+    def _restore_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_IGN if number in self._ignored else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def _start(self, command: Sequence[str]) -> int:
+        parent = os.getpid()
+        if child := os.fork():
+            return child
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # the one signal that cannot be passed on
+        if os.getppid() != parent:
+            os._exit(1)
+        self._restore_signals()
+        become(command, self.env)
+
+    def _start_governor(self) -> socket.socket:
         """At the job's first OpenCL call, so that a command without any costs nothing."""
-        self.governor = hello.connect(self.env[jobs.VARIABLE])
+        self.governor, self._heard_s = hello.connect(self.env[jobs.VARIABLE]), time.monotonic()
         self.governor.sendall(hello.WRAPPER)
-        with self._listener:
+        with self._listener, contextlib.suppress(OSError):  # whoever has connected then finds that the governor is gone
             self._listener.set_inheritable(True)
             files: list[Any] = [(os.POSIX_SPAWN_DUP2, self._listener.fileno(), 3)]
             files += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
             shell = ["sh", "-c", spawn.governor_script()]
             os.waitpid(os.posix_spawn("/bin/sh", shell, self.env, file_actions=files, setsid=True, setsigmask=()), 0)
+        return self.governor
 
-    def run(self, command: Sequence[str]) -> int:
+    def _hear(self, source: socket.socket) -> socket.socket | None:
+        """A first caller, or the governor's heartbeat. Returns what to listen to next."""
+        if source is self._listener:
+            return self._start_governor()
+        self._heard_s = time.monotonic()
+        with contextlib.suppress(OSError):
+            return source if source.recv(4096) else None
+        return None
+
+    def _forward(self, caught: int) -> None:
+        if not (numbers := [n for n in os.read(caught, 256) if n != signal.SIGCHLD]):
+            return
+        time.sleep(_GROUP_DELIVERY_S)
+        if shared := self._witness.pending():
+            with contextlib.suppress(OSError):  # with no process to spare, the old witness stays
+                self._witness, dismissed = _Witness(), self._witness
+                dismissed.dismiss()
+            with contextlib.suppress(BlockingIOError):
+                numbers += [n for n in os.read(caught, 256) if n != signal.SIGCHLD]
+        for number in numbers:
+            if number not in shared:
+                os.kill(self._child, number)
+
+    def wait(self) -> int:
         """The command's exit status, or minus the signal that ended it."""
-        parent, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
-        witness = _Witness()
-        if not (child := os.fork()):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # the one signal that cannot be passed on
-            if os.getppid() != parent:
-                os._exit(1)
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            become(command, self.env)
+        _let_go_of_the_commands_files()
         caught, catcher = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(catcher)
-        for number in {*_FORWARDED, signal.SIGCHLD}:
+        for number in _CAUGHT:
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_FORWARDED, signal.SIGCHLD})
-        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            ready = select.select([caught] if self.governor else [caught, self._listener.fileno()], [], [])[0]
-            if set(ready) - {caught}:
-                self._start_governor()
-            if caught in ready and (numbers := [n for n in os.read(caught, 256) if n != signal.SIGCHLD]):
-                time.sleep(_GROUP_DELIVERY_S)
-                if shared := witness.pending():
-                    witness, dismissed = _Witness(), witness
-                    dismissed.dismiss()
-                    with contextlib.suppress(BlockingIOError):
-                        numbers += [n for n in os.read(caught, 256) if n != signal.SIGCHLD]
-                for number in numbers:
-                    if number not in shared:
-                        os.kill(child, number)
-        witness.dismiss()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT)
+        source: socket.socket | None = self._listener
+        while not (ended := os.waitpid(self._child, os.WNOHANG))[0]:
+            ready = _readable([caught, source.fileno()] if source else [caught])
+            if source and source.fileno() in ready:
+                source = self._hear(source)
+            if caught in ready:
+                self._forward(caught)
+        self._witness.dismiss()
         return os.waitstatus_to_exitcode(ended[1])
 
     def finish(self) -> hello.Reply | None:
-        """The governor's last word, once the clocks are back and the report is written."""
-        if not self.governor and (self.env.get("CLFREQ_REPORT") or select.select([self._listener], [], [], 0)[0]):
+        """The governor's last word, once the clocks are back and the report is written. It does both without us."""
+        for number in _ENDING:
+            if number not in self._ignored:
+                signal.signal(number, signal.SIG_DFL)
+        if not self.governor and (self.env.get("CLFREQ_REPORT") or _readable([self._listener.fileno()], 0)):
             self._start_governor()
-        return hello.ask(self.governor, hello.FINISH) if self.governor else None
+        return hello.ask(self.governor, hello.FINISH, time.monotonic() - self._heard_s) if self.governor else None
 
 
 def end_like(status: int) -> int:

@@ -10,7 +10,8 @@ SHIM = b"\x02"  # also the version of the messages in wire.shim
 WRAPPER = b"w"  # keeps the governor alive between the job's processes
 FINISH = b"f"  # from the wrapper: write the report, and send it
 REPORT = b"r"
-PATIENCE_S = 5  # a governor that is still analysing sends a space every second
+PATIENCE_S = 5  # the governor sends a space every second to a wrapper, and to whoever waits for a report
+LEAST_PATIENCE_S = 0.5  # with a governor that may only have been frozen along with the asker
 
 
 class Reply(NamedTuple):
@@ -31,12 +32,14 @@ def connect(job: str) -> socket.socket:
     return connection
 
 
-def ask(connection: socket.socket, request: bytes) -> Reply | None:
-    """None from a governor that has died or fallen silent."""
+def ask(connection: socket.socket, request: bytes, silent_s: float = 0.0) -> Reply | None:
+    """None from a governor that has died or fallen silent. It has been silent for ``silent_s`` already."""
     try:
         with connection, connection.makefile("rb") as answer:
-            connection.settimeout(PATIENCE_S)
+            connection.settimeout(max(PATIENCE_S - silent_s, LEAST_PATIENCE_S))
             connection.sendall(request)
+            connection.recv(1, socket.MSG_PEEK)
+            connection.settimeout(PATIENCE_S)
             return Reply(**json.loads(answer.read()))
     except (OSError, ValueError, TypeError):
         return None
