@@ -239,7 +239,7 @@ def test_a_release_does_not_wait_for_ever_for_a_gate(gpu, app):
 @pytest.fixture
 def namespace():
     """Runs a command as PID 1 of a new namespace."""
-    command = ["unshare", "--pid", "--fork", "--mount-proc"]
+    command = ["unshare", "--pid", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or run([*command, "true"], status=None).returncode:
         pytest.skip("needs the right to make a PID namespace")
     return command

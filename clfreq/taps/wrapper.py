@@ -58,19 +58,19 @@ def is_wrapped_already(env: Mapping[str, str]) -> bool:
 
 
 def _inherited_fds() -> list[int]:
-    """Those that the command gets, but for standard error."""
+    """Those that the command gets, but for standard error and any beyond the limit, which no call accepts."""
     found = []
     with contextlib.suppress(OSError):
         for fd in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):  # the listing's own is closed by now
-                if fd != 2 and os.get_inheritable(fd):
+                if fd != 2 and fd < os.sysconf("SC_OPEN_MAX") and os.get_inheritable(fd):
                     found.append(fd)
     return found
 
 
 def _let_go_of_the_commands_files() -> None:
     """So that when the command closes a pipe, its other end hears of that."""
-    with open(os.devnull, "r+b", buffering=0) as nothing:
+    with contextlib.suppress(OSError), open(os.devnull, "r+b", buffering=0) as nothing:
         for fd in _inherited_fds():
             os.dup2(nothing.fileno(), fd, inheritable=False)
 
@@ -122,6 +122,7 @@ class Wrapper:
                 self._listener = undo.enter_context(socket.socket(socket.AF_UNIX))
                 self._listener.bind(f"\0{job}")
                 self._listener.listen(1024)
+                self._caught, self._catcher = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
                 self._witness = _Witness()
                 undo.callback(self._witness.dismiss)
                 self._child = self._start(command)
@@ -165,16 +166,20 @@ class Wrapper:
             return source if source.recv(4096) else None
         return None
 
-    def _forward(self, caught: int) -> None:
-        if not (numbers := [n for n in os.read(caught, 256) if n != signal.SIGCHLD]):
+    def _take_signals(self) -> list[int]:
+        with contextlib.suppress(BlockingIOError):
+            return [number for number in os.read(self._caught, 256) if number != signal.SIGCHLD]
+        return []
+
+    def _forward(self) -> None:
+        if not (numbers := self._take_signals()):
             return
         time.sleep(_GROUP_DELIVERY_S)
         if shared := self._witness.pending():
             with contextlib.suppress(OSError):  # with no process to spare, the old witness stays
                 self._witness, dismissed = _Witness(), self._witness
                 dismissed.dismiss()
-            with contextlib.suppress(BlockingIOError):
-                numbers += [n for n in os.read(caught, 256) if n != signal.SIGCHLD]
+            numbers += self._take_signals()
         for number in numbers:
             if number not in shared:
                 os.kill(self._child, number)
@@ -182,18 +187,17 @@ class Wrapper:
     def wait(self) -> int:
         """The command's exit status, or minus the signal that ended it."""
         _let_go_of_the_commands_files()
-        caught, catcher = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(catcher)
+        signal.set_wakeup_fd(self._catcher)
         for number in _CAUGHT:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT)
         source: socket.socket | None = self._listener
         while not (ended := os.waitpid(self._child, os.WNOHANG))[0]:
-            ready = _readable([caught, source.fileno()] if source else [caught])
+            ready = _readable([self._caught, source.fileno()] if source else [self._caught])
             if source and source.fileno() in ready:
                 source = self._hear(source)
-            if caught in ready:
-                self._forward(caught)
+            if self._caught in ready:
+                self._forward()
         self._witness.dismiss()
         return os.waitstatus_to_exitcode(ended[1])
 
