@@ -24,5 +24,10 @@ static inline void sleep_ns(int64_t ns) {
     nanosleep(&time, NULL);
 }
 
+static inline void sleep_until_ns(int64_t moment_ns) {
+    struct timespec moment = as_timespec(moment_ns);
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &moment, NULL);
+}
+
 static inline int64_t min_ns(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max_ns(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -45,7 +45,7 @@ static int64_t send_by_ns;
 
 /* The watcher's own. */
 static _Atomic int64_t silent_ns; /* which others read */
-static int64_t check_at_ns;
+static int64_t check_at_ns, pumped_ns;
 static bool can_be_woken;
 static char received[4096];
 static size_t received_bytes;
@@ -287,8 +287,15 @@ static void poll_until(struct pollfd *fds, nfds_t count, int64_t until_ns) {
     ppoll(fds, count, &left, NULL);
 }
 
+bool link_can_wait(int64_t until_ns) {
+    pthread_mutex_lock(&lock);
+    bool has_work = askers || (unsent.length && send_by_ns <= until_ns);
+    pthread_mutex_unlock(&lock);
+    return !has_work && until_ns < pumped_ns + BATCH_NS;
+}
+
 void link_pump(int64_t until_ns, bool awaits_answer, void (*on_go)(unsigned)) {
-    int64_t began_ns = now_ns();
+    int64_t began_ns = pumped_ns = now_ns();
     pumps++;
     pthread_mutex_lock(&lock);
     bool is_full = link_is_up && began_ns >= send_by_ns && !flush();

@@ -35,3 +35,4 @@ void link_ask(const char *op); /* waits for the answer, or until the link is dow
 /* The watcher's wait, in which it sends and receives. It ends by `until_ns`, which may be NEVER, or at link_wake(). */
 void link_pump(int64_t until_ns, bool awaits_answer, void (*on_go)(unsigned ticket));
 void link_wake(void);
+bool link_can_wait(int64_t until_ns); /* without a pump */

@@ -265,7 +265,11 @@ static void wait_after(const sweep *s) {
         wants_waking = true;
         if (arrivals) until_ns = 0; /* it came too early to see that */
     }
-    link_pump(until_ns, s->found_at_gate, on_go);
+    bool is_brief = !looks.is_resting && !s->found_gated; /* so whatever comes meanwhile can wait for the next point */
+    if (is_brief && link_can_wait(until_ns))
+        sleep_until_ns(until_ns); /* which is cheaper than a wait on the sockets */
+    else
+        link_pump(until_ns, s->found_at_gate, on_go);
     wants_waking = false;
 }
 
