@@ -12,7 +12,7 @@ class Least(NamedTuple):
 
 LEAST_LIMITS = (
     Least("RLIMIT_NPROC", 64, "the limit on processes (ulimit -u) is below 64"),  # the helpers have about 15 threads
-    Least("RLIMIT_NOFILE", 128, "the limit on open files (ulimit -n) is below 128"),
+    Least("RLIMIT_NOFILE", 256, "the limit on open files (ulimit -n) is below 256"),  # a keeper sets 128 aside
     Least("RLIMIT_FSIZE", 512 << 10, "the limit on a file's size (ulimit -f) is below 512 KB"),  # the shim's counts
 )
 

@@ -59,5 +59,5 @@ static const char *const SETTING_VARIABLES[] = {
 
 #define LEAST_LIMITS(X) \
     X(RLIMIT_NPROC, 64, "the limit on processes (ulimit -u) is below 64") \
-    X(RLIMIT_NOFILE, 128, "the limit on open files (ulimit -n) is below 128") \
+    X(RLIMIT_NOFILE, 256, "the limit on open files (ulimit -n) is below 256") \
     X(RLIMIT_FSIZE, 524288, "the limit on a file's size (ulimit -f) is below 512 KB")
