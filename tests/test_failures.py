@@ -98,12 +98,11 @@ def test_the_applications_own_build_error_is_unchanged(tmp_path, gpu):
     ("helper", "number", "cause"),
     [
         ("governor", signal.SIGKILL, "the governor died"),
-        ("governor", signal.SIGSTOP, "the governor does not answer"),
         ("keeper", signal.SIGKILL, "the keeper died"),
         ("keeper", signal.SIGTERM, "the keeper died"),
     ],
 )
-def test_a_helper_that_dies_or_stops_holds_nothing_up(tmp_path, gpu, helper, number, cause):
+def test_a_helper_that_dies_holds_nothing_up(tmp_path, gpu, helper, number, cause):
     body = """
         launch("spin", 0).wait()
         print(clocks_seen(1), flush=True)
@@ -115,10 +114,8 @@ def test_a_helper_that_dies_or_stops_holds_nothing_up(tmp_path, gpu, helper, num
         eventually(lambda: gpu.lock_high_mhz == 0)
         (pid,) = helpers(helper)
         os.kill(pid, number)
-        eventually(lambda: number == signal.SIGSTOP or pid not in helpers(helper))
+        eventually(lambda: pid not in helpers(helper))
         stdout, stderr = process.communicate("\n")
-    if number == signal.SIGSTOP:
-        os.kill(pid, signal.SIGCONT)
     assert (process.returncode, stdout) == (0, AT_STOCK)
     assert cause in the_line(stderr)
 

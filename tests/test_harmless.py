@@ -196,15 +196,14 @@ def test_ctrl_c_ends_the_last_wait(tmp_path, gpu, endless_analysis, prefix, befo
     assert process.returncode == status
 
 
-def test_a_governor_that_the_application_has_given_up_is_not_waited_for_again(tmp_path, gpu):
+def test_a_stopped_governor_is_waited_for_once(tmp_path, gpu):
     body = """
         launch("spin").wait()
         print(flush=True)
         input()
+        launch("spin").wait()
+        print(*clocks_seen(1), time.monotonic())
         clfreq.report()
-        began = time.monotonic()
-        clfreq.report()
-        print(began)
     """
     with start([*RUN, *program(tmp_path, body, "import clfreq")], **AT_900) as process:
         process.stdout.readline()
@@ -212,10 +211,12 @@ def test_a_governor_that_the_application_has_given_up_is_not_waited_for_again(tm
         (governor,) = helpers("governor")
         os.kill(governor, signal.SIGSTOP)
         try:
-            given_up_s, stderr = process.communicate("\n")
+            stdout, stderr = process.communicate("\n")
+            core_mhz, given_up_s = stdout.split()
             assert time.monotonic() - float(given_up_s) < hello.PATIENCE_S
         finally:
             os.kill(governor, signal.SIGCONT)
+    assert (process.returncode, core_mhz) == (0, "1410")
     assert "the governor does not answer" in the_line(stderr)
 
 
