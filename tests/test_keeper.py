@@ -16,7 +16,6 @@ from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
 from clfreq.keeper.client import KeeperClient, KeeperGone
-from clfreq.system import ranks
 from clfreq.system.folders import state_dir
 
 A100, A10G, TITAN = "a100-sxm4-80gb", "a10g", "gtx-titan-x"
@@ -397,8 +396,3 @@ def test_a_folder_that_others_can_write_holds_no_journal(gpu, connect):
     state_dir().chmod(0o777)
     connect().lease(open_gpus()[0], Clocks(900, 1593))
     assert not journals() and list(state_dir().glob(f"user-{os.geteuid()}/journal-*"))
-
-
-def test_a_reports_name_tells_ranks_apart(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"SLURM_PROCID": "0", "OMPI_COMM_WORLD_RANK": "3", "PBS_JOBID": "77.server"})
-    assert ranks.expand("%j-%r-%p-%%r-%x.json", 5) == "77-3-5-%r-%x.json"

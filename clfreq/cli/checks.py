@@ -23,7 +23,7 @@ from clfreq.keeper import site
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.state_folder import SERVICE_MARK, StateFolder
-from clfreq.system import ranks, spawn
+from clfreq.system import slurm, spawn
 from clfreq.system.folders import cache_dir
 from clfreq.taps import routes
 
@@ -153,7 +153,7 @@ def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
         if why := gpu.capabilities.why_unsettable:
             mend = "export CLFREQ_MODE=observe  # jobs can still be measured"
             return Check("permission", "fail", f"{why}, so no clock can be set", mend)
-        if ranks.slurm_sets_clocks():
+        if slurm.user_sets_clocks():
             return Check(
                 "permission",
                 "fail",

@@ -16,7 +16,7 @@ from clfreq.keeper import site
 from clfreq.keeper.allowance import Allowance
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.state_folder import SOCKET, StateFolder
-from clfreq.system import ranks, spawn
+from clfreq.system import slurm, spawn
 from clfreq.wire import keeper as wire
 from clfreq.wire.keeper import Grant
 
@@ -143,7 +143,7 @@ class KeeperClient:
         return reply
 
     def _grant(self, gpu: Gpu, request: wire.GpuRequest) -> Grant:
-        if gpu.uuid not in self._opened and ranks.slurm_sets_clocks():
+        if gpu.uuid not in self._opened and slurm.user_sets_clocks():
             raise ControlError("Slurm's --gpu-freq is setting the clocks")
         return self._ask_about(gpu, request, Grant)
 

@@ -25,7 +25,7 @@ CONFIG = site.DEFAULT_PATH.relative_to("/")
 # All that runs as root. The cffi extension stays out: it is built for another Python, and a setter takes milliseconds.
 _MODULES = (
     "__init__ core/__init__ core/clocks core/errors system/__init__ system/files system/folders system/ranks "
-    "system/log system/spawn cli/__init__ cli/reset cli/serve wire/__init__ wire/keeper gpu/* keeper/*"
+    "system/log system/slurm system/spawn cli/__init__ cli/reset cli/serve wire/__init__ wire/keeper gpu/* keeper/*"
 )
 _DATA = "data/gpus.json gpu/libclfreq-simulated-nvml.so"
 _HIDDEN_BY_THE_UNIT = ("home", "root", "tmp")

@@ -1,32 +1,47 @@
-"""This process's place in a Slurm or MPI job."""
+"""This process's place in a job of Slurm, Flux or an MPI launcher."""
 
 import os
 import re
 import socket
 
+# The innermost launcher comes first: under sbatch, mpirun's ranks all inherit one Slurm task's variables.
+_RANKS = "OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK PMI_ID PALS_RANKID FLUX_TASK_RANK SLURM_PROCID"
+SEVERAL = 2
 
-def _first(names: str, default: str) -> str:
+
+def _first(names: str, default: str = "") -> str:
     """The number that the first such variable starts with: PBS calls a job ``123.server``."""
     numbers = (re.match("[0-9]{1,20}", os.environ.get(name, "")) for name in names.split())
     return next((number[0] for number in numbers if number), default)
 
 
 def rank() -> int:
-    """An MPI launcher's number comes first: under ``sbatch``, ``mpirun``'s ranks all inherit one Slurm task's."""
-    return int(_first("OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK PALS_RANKID SLURM_PROCID", "0"))
+    return int(_first(_RANKS, "0"))
+
+
+def _launchers_size() -> int:
+    """Of the innermost launcher. One that names a rank but no size is taken to have started several."""
+    if named := _first("OMPI_COMM_WORLD_SIZE PMI_SIZE"):
+        return int(named)
+    if _first("PMI_RANK PMI_ID PALS_RANKID"):
+        return SEVERAL
+    if named := _first("FLUX_JOB_SIZE"):
+        return int(named)
+    is_sruns_pmix = os.environ.get("PMIX_NAMESPACE", "").startswith("slurm.pmix.")
+    if _first("PMIX_RANK") and not is_sruns_pmix:
+        return SEVERAL
+    return int(_first("SLURM_STEP_NUM_TASKS SLURM_NTASKS", "1"))
 
 
 def size() -> int:
-    return int(_first("OMPI_COMM_WORLD_SIZE PMI_SIZE SLURM_STEP_NUM_TASKS SLURM_NTASKS", "1"))
+    """The least number of ranks that the job is taken to have."""
+    return max(_launchers_size(), rank() + 1)
 
 
 def job() -> str:
-    return _first("SLURM_JOB_ID PBS_JOBID LSB_JOBID", "0")
-
-
-def slurm_sets_clocks() -> bool:
-    """``--gpu-freq`` reaches a job in the first variable from sbatch and salloc, and in the second from srun."""
-    return bool(os.environ.get("SLURM_GPU_FREQ")) or "gpu:" in os.environ.get("SLURMD_TRES_FREQ", "")
+    """Flux, which may run inside another's allocation, has names such as ``ƒ2Abc``, and also takes ``f2Abc``."""
+    of_flux = re.sub("[^A-Za-z0-9]", "", os.environ.get("FLUX_JOB_ID", "").replace("ƒ", "f"))[:20]
+    return of_flux or _first("SLURM_JOB_ID PBS_JOBID LSB_JOBID", "0")
 
 
 def expand(name: str, pid: int) -> str:
