@@ -6,7 +6,7 @@ import os
 import pytest
 
 from clfreq.core.clocks import Clocks, ClockTable
-from clfreq.keeper.callers import Caller
+from clfreq.keeper.callers import Caller, Proof
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.leases import Client, Leases
 from clfreq.keeper.site import SiteRules
@@ -77,4 +77,4 @@ def test_the_next_keeper_restores_a_back_ends_own_snapshot(journal):
 def test_a_descriptor_that_cannot_be_examined_is_no_proof(journal, tmp_path):
     gpu = CappedGpu()
     gpu.device_file = tmp_path
-    assert "not this job's GPU" in lease(Leases(gpu, journal, SiteRules()), 900, proof=1 << 30).error
+    assert "not this job's GPU" in lease(Leases(gpu, journal, SiteRules()), 900, proof=Proof.of(1 << 30)).error

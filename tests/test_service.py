@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus
 from clfreq.keeper.client import KeeperClient
+from clfreq.keeper.porters import THREADS_PER_USER
 from clfreq.keeper.state_folder import SERVICE_MARK, SOCKET
 from clfreq.wire import keeper as wire
 
@@ -163,6 +165,95 @@ def test_stalled_clients_are_dropped_and_hold_nobody_up(serve):
     assert "never read" in service.log()
 
 
+@pytest.fixture
+def send_lingering():
+    """Sends the only descriptors of sockets whose close waits until the test ends, for data that nobody reads."""
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+
+        def lingering():
+            endpoint = socket.create_connection(listener.getsockname())
+            stack.enter_context(listener.accept()[0])
+            endpoint.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
+            endpoint.send(bytes(1 << 16), socket.MSG_DONTWAIT)
+            return endpoint.detach()
+
+        def send(connection, data, count=1, flags=0):
+            fds = [lingering() for _ in range(count)]
+            connection.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{count}i", *fds))], flags)
+            for fd in fds:
+                os.close(fd)
+
+        yield send
+
+
+@contextlib.contextmanager
+def paused(service):
+    """The service reads nothing until all is sent, and the sender has closed its own descriptors."""
+    service.process.send_signal(signal.SIGSTOP)
+    eventually(lambda: is_stopped(service.process.pid))
+    try:
+        yield
+    finally:
+        service.process.send_signal(signal.SIGCONT)
+
+
+def test_descriptors_whose_close_blocks_hold_up_no_other_client_nor_a_restore_nor_the_exit(serve, send_lingering):
+    service, (gpu,), hello = serve(), open_gpus(), wire.encode(wire.Hello())
+    with contextlib.ExitStack() as stack:
+        leasing, several, unread, urgent, late = (stack.enter_context(connect(service)) for _ in range(5))
+        with gpu.device_file.open("r+b") as proof:
+            socket.send_fds(leasing, [wire.encode(wire.Lease(gpu.uuid, LOW))], [proof.fileno()])
+        assert wire.decode_reply(leasing.recv(1000), wire.Grant).clocks == LOW
+        with paused(service):
+            send_lingering(leasing, hello)
+            send_lingering(several, hello, count=3)
+            socket.send_fds(unread, [b"nonsense\n"], [late.fileno()])
+            send_lingering(unread, hello)
+            with contextlib.suppress(OSError):  # older kernels have no urgent data on these sockets
+                send_lingering(urgent, b"!", flags=socket.MSG_OOB)
+        leasing.close()
+        assert b"refused" in unread.recv(1000) and not unread.recv(1000)
+        with client() as keeper:
+            assert keeper.lease(gpu, LOW).clocks == LOW
+        eventually(service.is_as_found)
+        keeper = stack.enter_context(client())
+        keeper.lease(gpu, LOW)
+        with paused(service):
+            send_lingering(late, hello)
+            send_lingering(stack.enter_context(connect(service)), hello)
+            service.process.terminate()
+        assert service.process.wait(30) == 0 and service.is_as_found()
+
+
+@needs_root
+def test_one_users_blocked_closes_use_up_neither_threads_nor_descriptors(serve, send_lingering):
+    """The service has room for one connection, and refuses the others with their descriptors unread."""
+    service, (gpu,) = serve(command=["sh", "-c", 'ulimit -n 130; exec "$@"', "sh", *CLFREQ]), open_gpus()
+    process = Path(f"/proc/{service.process.pid}")
+    most_threads = 2 + THREADS_PER_USER  # with the main one and the GPU's
+
+    def refuse_one():
+        with paused(service):
+            os.seteuid(NOBODY)
+            try:
+                connection = connect(service)
+            finally:
+                os.seteuid(0)
+            send_lingering(connection, b"!")
+        with connection:
+            assert b"too many connections" in connection.recv(1000)
+        return len(os.listdir(process / "task"))
+
+    with client() as keeper:
+        files = len(os.listdir(process / "fd"))
+        eventually(lambda: refuse_one() == most_threads)
+        assert [refuse_one() for _ in range(10)] == [most_threads] * 10
+        assert keeper.lease(gpu, LOW).clocks == LOW
+        assert len(os.listdir(process / "fd")) <= files + 1
+
+
 def test_connections_never_use_up_the_descriptors_that_the_journal_needs(serve):
     serve(command=["sh", "-c", 'ulimit -n 140; exec "$@"', "sh", *CLFREQ])
     with contextlib.ExitStack() as stack:
@@ -185,11 +276,9 @@ def test_one_users_many_connections_take_one_turn(serve):
             os.seteuid(0)
         other.sendall(wire.encode(wire.Hello()))
         other.recv(1000)  # so all have been accepted
-        service.process.send_signal(signal.SIGSTOP)
-        eventually(lambda: is_stopped(service.process.pid))
-        for connection in (*crowd, other):
-            connection.sendall(wire.encode(wire.Open(gpu.uuid)))  # refused, and so logged, for lack of proof
-        service.process.send_signal(signal.SIGCONT)
+        with paused(service):
+            for connection in (*crowd, other):
+                connection.sendall(wire.encode(wire.Open(gpu.uuid)))  # refused, and so logged, for lack of proof
         for connection in (*crowd, other):
             connection.recv(1000)
     assert [f"user {NOBODY}," in line for line in service.log().splitlines() if "refused" in line].index(True) <= 1
@@ -256,6 +345,14 @@ def test_a_job_stands_down_and_says_why(serve, cause):
         service.gpus[0].add_process(os.getpid(), 50 * (cause == "does not govern"))
         core_mhz, (said,) = run_job(SLURMD_TRES_FREQ="gpu:low" * (cause == "--gpu-freq"))
     assert core_mhz == 1410 and cause in said and not service.gpus[0].calls()
+
+
+@needs_root
+def test_the_default_of_a_sites_slurm_does_not_turn_a_job_off(serve):
+    serve()
+    (config := scratch() / "slurm.conf").write_text("GpuFreqDef=high,memory=high\n")
+    config.chmod(0o644)
+    assert run_job(SLURM_CONF=str(config), SLURMD_TRES_FREQ="gpu:high,memory=high") == (900, [])
 
 
 @needs_root

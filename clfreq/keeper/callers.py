@@ -8,6 +8,7 @@ import os
 import socket
 import stat
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,24 +32,46 @@ class Caller:
         return cls(pid, uid, frozenset(groups))
 
 
-def proves_access(fd: int, device_file: Path) -> bool:
-    """Whether this descriptor is the GPU's device file, really opened: O_PATH passes the devices cgroup unchecked."""
-    try:
-        given, wanted, flags = os.fstat(fd), device_file.stat(), fcntl.fcntl(fd, fcntl.F_GETFL)
-    except OSError:  # as for a file on a user's own FUSE mount
-        return False
-    if flags & (os.O_PATH | os.O_ACCMODE) != os.O_RDWR:
-        return False
-    if stat.S_ISCHR(wanted.st_mode):  # a container has its own node for the same device
-        return stat.S_ISCHR(given.st_mode) and given.st_rdev == wanted.st_rdev
-    return os.path.samestat(given, wanted)
+@dataclass(frozen=True)
+class Proof:
+    """What a descriptor that a caller sent was. The keeper holds none: that would keep the GPU from being reset."""
+
+    file: os.stat_result
+    flags: int
+
+    @classmethod
+    def of(cls, fd: int) -> Proof | None:
+        """May block, as the file's owner pleases."""
+        try:
+            return cls(os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL))
+        except OSError:  # as for a file on a user's own FUSE mount
+            return None
+
+    def shows_access_to(self, device_file: Path) -> bool:
+        """Whether it was the GPU's device file, really opened: O_PATH passes the devices cgroup unchecked."""
+        try:
+            wanted = device_file.stat()
+        except OSError:
+            return False
+        if self.flags & (os.O_PATH | os.O_ACCMODE) != os.O_RDWR:
+            return False
+        if stat.S_ISCHR(wanted.st_mode):  # a container has its own node for the same device
+            return stat.S_ISCHR(self.file.st_mode) and self.file.st_rdev == wanted.st_rdev
+        return os.path.samestat(self.file, wanted)
+
+
+def _open_files(pid: int) -> Iterator[str]:
+    """By name alone, since a look at the files themselves may block."""
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(fd)
 
 
 def _is_on_the_gpu(pid: int, device_file: Path | None) -> bool:
     """In a container, NVML's PIDs may be the host's, and name some unrelated process here."""
     if os.readlink("/proc/self/ns/pid") == _HOSTS_PID_NAMESPACE or not device_file or not device_file.exists():
         return True
-    return any(os.path.realpath(fd) == os.path.realpath(device_file) for fd in Path(f"/proc/{pid}/fd").iterdir())
+    return os.path.realpath(device_file) in _open_files(pid)
 
 
 def first_stranger(computing: list[int], governed: set[tuple[int, int]], device_file: Path | None) -> int | None:

@@ -8,8 +8,9 @@ import socket
 
 from clfreq.gpu import ErrorKind
 from clfreq.keeper.allowance import Allowance
-from clfreq.keeper.callers import Caller
+from clfreq.keeper.callers import Caller, Proof
 from clfreq.keeper.leases import Client
+from clfreq.keeper.porters import Porters
 from clfreq.wire import keeper as wire
 
 SLACK_REQUESTS = 20
@@ -20,29 +21,48 @@ class Offence(Exception):
 
 
 class Connection:
-    """For the server's thread alone. Reading and answering raise Offence, or OSError once the client has gone."""
+    """For the server's thread, which must never receive or close a client's descriptor: a porter does that.
+
+    Reading and answering raise Offence, or OSError once the client has gone.
+    """
 
     def __init__(self, endpoint: socket.socket, requests_per_second: int, turn: int) -> None:
         endpoint.setblocking(False)
+        endpoint.setsockopt(socket.SOL_SOCKET, socket.SO_OOBINLINE, 1)  # or a read would drop it, descriptors and all
         self.socket = endpoint
         self.client = Client(Caller.of(endpoint))
         self.turn = turn  # in which it was last read
-        self.proof: int | None = None  # the descriptor that came with the present request
+        self.proof: Proof | None = None  # of the descriptor that came with the present request
         self.gpus: set[str] = set()  # those that it has asked about, and on which it may therefore hold a lease
-        self.open_tasks = 0  # that the GPUs' threads have yet to finish for it
+        self.open_tasks = 0  # that other threads have yet to finish for it
         self.is_ending = False
         self.offence: str | None = None
         self._requests_per_second = requests_per_second
         self._allowance = Allowance(requests_per_second, SLACK_REQUESTS)
         self._unread = b""
 
-    @property
-    def is_half_sent(self) -> bool:
-        return bool(self._unread)
+    def receive(self) -> bytes | None:
+        """None if a descriptor is among what has arrived, and then nothing has been taken."""
+        data, _, flags, _ = self.socket.recvmsg(wire.MAX_REQUEST_BYTES, 0, socket.MSG_PEEK)
+        if not data:
+            raise ConnectionError
+        if self.open_tasks:  # or one connection could queue any number of switches
+            raise Offence("a request before the last one's answer")
+        return None if flags & socket.MSG_CTRUNC else self.socket.recv(len(data))
 
-    def read(self) -> wire.Request | None:
+    def receive_with_proof(self) -> tuple[bytes, Proof | None]:
+        """For a porter, while the server's thread does not read. Raises nothing."""
+        data, proof = b"", None
+        with contextlib.suppress(OSError):
+            data, fds, _, _ = socket.recv_fds(self.socket, wire.MAX_REQUEST_BYTES, 1)
+            for fd in fds:
+                proof = Proof.of(fd)
+                os.close(fd)
+        return data, proof
+
+    def parse(self, data: bytes) -> wire.Request | None:
         """None while the request is incomplete."""
-        *lines, self._unread = (self._unread + self._receive()).split(b"\n")
+        *lines, self._unread = (self._unread + data).split(b"\n")
         if max(map(len, (self._unread, *lines))) > wire.MAX_REQUEST_BYTES:
             raise Offence("an oversized message")
         if not lines:
@@ -56,35 +76,27 @@ class Connection:
         except wire.BadMessage as error:
             raise Offence(str(error)) from None
 
-    def _receive(self) -> bytes:
-        data, fds, _, _ = socket.recv_fds(self.socket, wire.MAX_REQUEST_BYTES, 1)
-        for fd in fds:
-            if self.open_tasks:  # a GPU's thread may be looking at the present one
-                os.close(fd)
-            else:
-                self._keep_proof(fd)
-        if not data:
-            raise ConnectionError
-        if self.open_tasks:  # or one connection could queue any number of switches
-            raise Offence("a request before the last one's answer")
-        return data
-
-    def _keep_proof(self, fd: int | None) -> None:
-        if self.proof is not None:
-            os.close(self.proof)
-        self.proof = fd
-
     def answer(self, reply: wire.Reply) -> None:
-        self._keep_proof(None)  # an open device file would keep the GPU from being reset
+        self.proof = None
         line = wire.encode(reply)
         with contextlib.suppress(BlockingIOError):
             if self.socket.send(line) == len(line):
                 return
         raise Offence("answers that are never read")
 
-    def close(self) -> None:
-        self._keep_proof(None)
+    def close(self, porters: Porters) -> None:
         if self.offence:
             with contextlib.suppress(Offence, OSError):
                 self.answer(wire.Refusal(f"the keeper refused: {self.offence}", ErrorKind.DROPPED.value))
-        self.socket.close()
+        if self._hang_up():
+            porters.discard(self.client.caller.uid, self.socket)
+        else:
+            self.socket.close()
+
+    def _hang_up(self) -> bool:
+        """Nothing more can arrive. Returns whether anything may lie unread."""
+        try:
+            self.socket.shutdown(socket.SHUT_RDWR)
+            return bool(self.socket.recv(1, socket.MSG_PEEK))
+        except OSError:
+            return True

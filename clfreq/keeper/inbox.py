@@ -22,7 +22,7 @@ class Inbox:
     def post(self, call: Callable[[], None]) -> None:
         """From any thread. Never blocks."""
         self._calls.append(call)
-        with contextlib.suppress(BlockingIOError):  # it is readable already
+        with contextlib.suppress(OSError):  # it is readable already, or closed
             self._ringer.send(b"!")
 
     def run_calls(self) -> None:

@@ -13,7 +13,7 @@ from itertools import islice
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu import ErrorKind, Gpu, GpuError
-from clfreq.keeper.callers import Caller, first_stranger, proves_access
+from clfreq.keeper.callers import Caller, Proof, first_stranger
 from clfreq.keeper.control import ClockControl
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.site import SiteRules
@@ -62,8 +62,8 @@ class Leases:
             logger.info("undoing what was left behind on %s", self.gpu.uuid)
             self.check()
 
-    def answer(self, client: Client, request: wire.GpuRequest, proof: int | None) -> wire.Reply:
-        """``proof`` is the descriptor that came with the request."""
+    def answer(self, client: Client, request: wire.GpuRequest, proof: Proof | None) -> wire.Reply:
+        """``proof`` is of the descriptor that came with the request."""
         try:
             if client not in self._admitted:
                 self._admit(client, proof)
@@ -98,7 +98,7 @@ class Leases:
         self._held.clear()
         self._settle_or_restore()
 
-    def _admit(self, client: Client, proof: int | None) -> None:
+    def _admit(self, client: Client, proof: Proof | None) -> None:
         """Raises unless this client may lease the GPU."""
         gpu, rules, caller = self.gpu, self._rules, client.caller
         if not rules.serves(gpu.uuid):
@@ -106,7 +106,7 @@ class Leases:
         if caller.uid != 0 and rules.group is not None and rules.group not in caller.groups:
             raise ControlError(f"user {caller.uid} is not in the group that may set clocks here")
         node = gpu.device_file
-        if node and node.exists() and (proof is None or not proves_access(proof, node)):
+        if node and node.exists() and (proof is None or not proof.shows_access_to(node)):
             raise ControlError(f"{gpu.uuid} is not this job's GPU: it cannot open {node}")
         if gpu.is_partitioned():
             raise ControlError(f"{gpu.name} is split into instances (MIG or the like), which all share one clock")

@@ -1,7 +1,7 @@
 """The keeper's process. A job starts it and it leaves after the last job; as a service it stays.
 
-The main thread owns the sockets and never waits for a GPU. It gives tasks to the GPUs' threads, whose results come
-back through its inbox.
+The main thread owns the sockets and never waits for a GPU or a client. It gives tasks to the GPUs' threads and to
+porters, whose results come back through its inbox.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ from functools import partial
 from clfreq.core.errors import ControlError, printable
 from clfreq.gpu import ErrorKind
 from clfreq.keeper import site
-from clfreq.keeper.callers import Caller
+from clfreq.keeper.callers import Caller, Proof
 from clfreq.keeper.connection import Connection, Offence
 from clfreq.keeper.gpu_thread import GpuThread
 from clfreq.keeper.inbox import Inbox
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.leases import CHECK_EVERY_S
+from clfreq.keeper.porters import Porters
 from clfreq.keeper.served_gpus import ServedGpus
 from clfreq.keeper.state_folder import SOCKET, StateFolder
 from clfreq.system import log
@@ -76,6 +77,8 @@ class Keeper:
         self._folder, self._rules, self._is_service = folder, rules, is_service
         self._selector = selectors.DefaultSelector()
         self._inbox = Inbox()
+        self._porters = Porters()
+        self._connections: set[Connection] = set()
         self._room = _room_for_connections()
         self._connections_of: Counter[int] = Counter()  # by user; one counts until its leases have ended
         self._half_sent: dict[Connection, float] = {}  # when each is to be dropped, the earliest first
@@ -111,9 +114,15 @@ class Keeper:
         """Ends every lease, and returns when the GPUs are restored."""
         self.gpus.close()
         self._inbox.close()
+        self._porters.abandon()
+        for connection in self._connections:
+            connection.socket.detach()  # the process's exit closes it, and does not linger over what lies unread
 
     def serve(self, listener: socket.socket) -> None:
-        """Until a signal or, unless it is the service, until nobody is connected and a restore has had its time."""
+        """Until a signal or, unless it is the service, until nobody is connected and a restore has had its time.
+
+        The listener is then left to the process's exit, since it may hold descriptors that clients have sent.
+        """
         listener.setblocking(False)
         try:
             with _ending_signals() as signalled:
@@ -122,6 +131,7 @@ class Keeper:
                 self._loop(listener, signalled)
         finally:
             self._folder.remove(SOCKET)
+            listener.detach()
 
     def _loop(self, listener: socket.socket, signalled: socket.socket) -> None:
         timeout_s: float | None = IDLE_S if self._is_service else FIRST_JOB_S
@@ -163,6 +173,7 @@ class Keeper:
             return
         connection = Connection(endpoint, self._rules.requests_per_second, self._turn)
         self._selector.register(endpoint, selectors.EVENT_READ, connection)
+        self._connections.add(connection)
         uid = connection.client.caller.uid
         self._connections_of[uid] += 1
         if self._connections_of[uid] > CONNECTIONS_PER_USER or self._connections_of.total() > self._room:
@@ -196,11 +207,41 @@ class Keeper:
 
     def _read(self, connection: Connection) -> None:
         with self._ending_on_failure(connection):
-            if request := connection.read():
-                self._half_sent.pop(connection, None)
-                self._handle(connection, request)
+            if (data := connection.receive()) is None:
+                self._send_porter(connection)
             else:
-                self._half_sent.setdefault(connection, time.monotonic() + HALF_SENT_S)
+                self._take(connection, data)
+
+    def _send_porter(self, connection: Connection) -> None:
+        """Until it is back the message counts as half sent, so that leases end even if it never is."""
+
+        def task() -> None:
+            data, proof = connection.receive_with_proof()
+            self._inbox.post(partial(self._take_from_porter, connection, data, proof))
+
+        try:
+            self._porters.submit(connection.client.caller.uid, task)
+        except RuntimeError:
+            raise Offence("it cannot start another thread") from None
+        connection.open_tasks += 1
+        self._selector.unregister(connection.socket)
+        self._half_sent.setdefault(connection, time.monotonic() + HALF_SENT_S)
+
+    def _take_from_porter(self, connection: Connection, data: bytes, proof: Proof | None) -> None:
+        connection.open_tasks -= 1
+        if connection.is_ending:
+            return self._close_if_ended(connection)
+        connection.proof = proof
+        self._selector.register(connection.socket, selectors.EVENT_READ, connection)
+        with self._ending_on_failure(connection):
+            self._take(connection, data)
+
+    def _take(self, connection: Connection, data: bytes) -> None:
+        if request := connection.parse(data):
+            self._half_sent.pop(connection, None)
+            self._handle(connection, request)
+        else:
+            self._half_sent.setdefault(connection, time.monotonic() + HALF_SENT_S)
 
     def _handle(self, connection: Connection, request: wire.Request) -> None:
         client = connection.client
@@ -248,7 +289,8 @@ class Keeper:
         if connection.is_ending:
             return
         connection.is_ending, connection.offence = True, offence
-        self._selector.unregister(connection.socket)
+        with contextlib.suppress(KeyError):  # a porter has it
+            self._selector.unregister(connection.socket)
         self._half_sent.pop(connection, None)
         for uuid in connection.gpus:
             thread = self.gpus.thread_of(uuid)
@@ -260,7 +302,8 @@ class Keeper:
     def _close_if_ended(self, connection: Connection) -> None:
         if connection.is_ending and not connection.open_tasks:
             self._connections_of[connection.client.caller.uid] -= 1
-            connection.close()
+            self._connections.remove(connection)
+            connection.close(self._porters)
             if connection in self._users:
                 self._users.remove(connection)
                 self._used_s = time.monotonic()

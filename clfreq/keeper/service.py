@@ -15,17 +15,19 @@ from clfreq.keeper.state_folder import SERVICE_MARK, StateFolder
 logger = logging.getLogger("clfreq")
 
 
-def _take_over(folder: StateFolder) -> None:
-    """The lock is held from here until the process ends."""
-    if folder.try_lock() is not None:
-        return
+def _take_over(folder: StateFolder) -> int:
+    """Returns the folder's lock."""
+    if (lock := folder.try_lock()) is not None:
+        return lock
     is_service = False
     with contextlib.suppress(ControlError), contextlib.closing(KeeperClient(start=False)) as other:
         is_service = other.is_service
     if is_service:
         raise ControlError(f"a service already runs in {folder.name}")
     logger.info("waiting until the keeper that a job started in %s has left", folder.name)
-    folder.try_lock(wait=True)
+    lock = folder.try_lock(wait=True)
+    assert lock is not None
+    return lock
 
 
 def _mark_as_service(folder: StateFolder) -> None:
@@ -42,7 +44,7 @@ def serve(rules: SiteRules) -> None:
     logger.setLevel(logging.INFO)
     os.umask(0o022)  # anyone may read the journal
     folder = StateFolder.open(service=True)
-    _take_over(folder)
+    lock = _take_over(folder)
     with contextlib.closing(Keeper(folder, rules, is_service=True)) as keeper:
         if not keeper.gpus:
             raise ControlError("there is no GPU that can be served")
@@ -55,4 +57,5 @@ def serve(rules: SiteRules) -> None:
             logger.info("serving %s to %s in %s", served or "no GPU", users, folder.name)
             keeper.serve(listener)
     folder.remove(SERVICE_MARK)  # after a crash it stays, and leads users to the journal
+    os.close(lock)  # a porter that is stuck on a user's FUSE mount keeps the process from ending
     logger.info("stopped")
