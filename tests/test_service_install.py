@@ -48,14 +48,16 @@ def test_the_installed_copy_is_roots_serves_on_its_own_and_goes_away(monkeypatch
         keeper, maps = KeeperClient(start=False), Path(f"/proc/{service.process.pid}/maps").read_text()
         for gpu in open_gpus():
             keeper.lease(gpu, Clocks(900, 5001))
+        run([copy / "epilog"], SLURM_JOB_GPUS="0,1")
+        while_leased = [gpu.lock_high_mhz for gpu in service.gpus]
     finally:
         service.stop(9)
     keeper.close()
     mapped = {Path(name) for name in re.findall(r" r.xp .* (/.*)", maps)}
     assert mapped and not any(install.weak_link(path) or path.is_relative_to(ROOT) for path in mapped)
-    run([copy / "epilog"])
-    run([copy / "epilog"], SLURM_JOB_GPUS="1")
-    assert [gpu.lock_high_mhz for gpu in service.gpus] == [900, 0]
+    assert while_leased == [900, 900]
+    run([copy / "epilog"], SLURM_JOB_GPUS="7")  # Slurm's numbers are its own
+    assert service.is_as_found()
 
     monkeypatch.delenv("PYTHONPATH")
     assert "is removed" in set_up(root, "--uninstall") and "not installed" in set_up(root, "--uninstall")
@@ -128,8 +130,9 @@ def test_every_example_in_the_shipped_rules_works(tmp_path):
     assert read_site(tmp_path / "c") == SiteRules(0, None, 600, 1410, 800, 500, (210, 1200))
 
 
-def test_rules_are_read_as_people_write_them(tmp_path):
-    (tmp_path / "c").write_text('[clfreq]\r\n  Max-Core-MHz : "1200 MHz" # hot\r\n; old\r\ngroup=root', "utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_rules_are_read_as_people_write_them(tmp_path, encoding):
+    (tmp_path / "c").write_text('[clfreq]\r\n  Max-Core-MHz : "1200\xa0MHz" # 80 °C\r\n; old\rgroup=root', encoding)
     assert read_site(tmp_path / "c") == SiteRules(group=0, max_core_mhz=1200)
 
 

@@ -1,9 +1,7 @@
 #!/bin/sh
-# A Slurm epilog. Undoes what clfreq's journal holds for the finished job's GPUs, unless another job leases them.
+# A Slurm epilog. Undoes whatever clfreq's journal holds for a GPU that no job leases.
 # It always succeeds, since Slurm drains a node whose epilog fails.
-if [ -n "${SLURM_JOB_GPUS:-}" ]; then
-    if ! said=$("${0%/*}/clfreq-keeper" reset --gpus "$SLURM_JOB_GPUS" 2>&1); then
-        /usr/bin/logger -t clfreq -- "after job ${SLURM_JOB_ID:-}: $said"
-    fi
+if ! said=$("${0%/*}/clfreq-keeper" reset 2>&1); then
+    /usr/bin/logger -t clfreq -- "after job ${SLURM_JOB_ID:-}: $said"
 fi
 exit 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import grp
+import json
 import os
 import re
 import unicodedata
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from clfreq.core.errors import InputError
-from clfreq.system.files import MB, decode, read_bytes
+from clfreq.system.files import MB, read_bytes
 
 DEFAULT_PATH = Path("/etc/clfreq.conf")
 
@@ -86,6 +87,13 @@ def from_environment() -> SiteRules:
     return _parse({"requests_per_second": "100000", **_environment()}, "CLFREQ_SITE_LOCK")
 
 
+def _lines(path: Path) -> list[str]:
+    """The service has only the standard library, which tells UTF-8, 16 and 32 apart. Other bytes count as spaces."""
+    data = read_bytes(path, MB)
+    text = data.decode(json.detect_encoding(data), "replace").replace("\N{REPLACEMENT CHARACTER}", " ")
+    return re.split("\r\n?|\n", text)
+
+
 def read_site(path: Path | None = None) -> SiteRules:
     """Lines of ``key = value``; ``#`` starts a comment, and section headers are passed over.
 
@@ -95,7 +103,7 @@ def read_site(path: Path | None = None) -> SiteRules:
         return _parse(_environment(), "CLFREQ_SITE_LOCK")
     path = path or DEFAULT_PATH
     settings: dict[str, str] = {}
-    for number, line in enumerate(decode(read_bytes(path, MB)).split("\n"), start=1):
+    for number, line in enumerate(_lines(path), start=1):
         line = unicodedata.normalize("NFKC", line).partition("#")[0].strip()
         if not line or re.fullmatch(r";.*|\[[^]]*]", line):
             continue

@@ -59,17 +59,20 @@ def test_a_job_that_slurm_ends_gives_the_clocks_back(cluster, end, capfd):
     cluster.await_epilog(job_id)
 
 
-def test_the_epilog_resets_only_the_finished_jobs_gpu(cluster):
+def test_the_epilog_undoes_all_that_a_dead_service_left(cluster):
     node, pids = cluster.nodes["n2"], {}
+
+    def finish(index):
+        job_id = cluster.job_id(f"gpu{index}")
+        os.kill(pids[index], signal.SIGCONT)
+        cluster.await_epilog(job_id)
+        return [gpu.lock_high_mhz for gpu in node.gpus]
+
     with contextlib.ExitStack() as stack:
         for index in range(2):
             command = cluster.srun(f"--nodelist=n2 --gres=gpu:1 --job-name=gpu{index}", "hold")
             pids[index], _ = stack.enter_context(holding(command, **cluster.variables))[1]()
             assert node.gpus[index].lock_high_mhz == 900
         node.stop(signal.SIGKILL)
-        for index, left in ((1, [900, 0]), (0, [0, 0])):
-            job_id = cluster.job_id(f"gpu{index}")
-            os.kill(pids[index], signal.SIGCONT)
-            cluster.await_epilog(job_id)
-            assert [gpu.lock_high_mhz for gpu in node.gpus] == left
+        assert finish(1) == finish(0) == [0, 0]
     node.start()
