@@ -221,7 +221,7 @@ def test_the_applications_process_stays_as_it_was(tmp_path, gpu):
     body = """
         import signal, threading
         launch("spin").wait()
-        print(json.dumps(list({"llvmlite", "pynvml", "cffi", "rich", "clfreq.model"} & set(sys.modules))))
+        print(json.dumps(list({"llvmlite", "pynvml", "cffi", "rich", "bs4", "clfreq.model"} & set(sys.modules))))
         print(threading.active_count())
         print(int(signal.getsignal(signal.SIGTERM) == signal.SIG_DFL))
         try:

@@ -81,6 +81,23 @@ def test_rows_of_features_refined_by_measurements(tmp_path, run):
     assert (tmp_path / "fronts.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_measured_rows_are_matched_in_any_case_or_named(tmp_path, capfd):
+    def predicted(*names):
+        rows = [f"{name},{mhz},{1312 / mhz},{mhz / 7}" for name, mhz in zip(names, (1312, 900, 600), strict=True)]
+        (tmp_path / "seen.csv").write_text("\n".join(["workload,core_mhz,time_ms,power_w", *rows]))
+        files = "--workloads", str(tmp_path / "workloads.csv"), "--observed", str(tmp_path / "seen.csv")
+        main(["predict", "--gpu", "v100-sxm2", "--json", *files])
+        return capfd.readouterr()
+
+    (tmp_path / "workloads.csv").write_text("workload\nStencil\nfft\nFFT\n")
+    clean = predicted("Stencil", "Stencil", "Stencil")
+    assert predicted("Stencil", "stencil", "STENCIL") == clean and not clean.err
+    out, err = predicted("FFT", "Fft", "stencill")
+    assert [kernel["basis"] for kernel in json.loads(out)["kernels"]] == ["trained", "trained", "measured"]
+    assert "passing over the rows of 'Fft', 'stencill'" in err and err.count("\n") == 1
+    assert "has no row whose workload is Stencil" in predicted("a", "b", "c").err
+
+
 def test_the_table_says_that_it_is_predicted(kernel, capsys):
     assert main(["predict", kernel, "--gpu", "h200"]) == 0
     text = capsys.readouterr().out

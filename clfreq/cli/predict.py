@@ -21,7 +21,7 @@ from clfreq.model.paper import PaperModel
 from clfreq.prediction import Interval, Prediction, Subject, predict_one, subjects, table_of
 from clfreq.reports import plots
 from clfreq.system import terminal
-from clfreq.training.sweeps import read_observations, read_workloads
+from clfreq.training.sweeps import match_rows, read_observations, read_workloads
 
 FORMAT = 1
 PARETO_ROWS = 10
@@ -78,9 +78,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
 
 
 def _observed(found: list[Subject], path: Path, table: ClockTable) -> list[Subject]:
-    rows = read_observations(path, table)
-    if not any(subject.name in rows for subject in found):
-        raise InputError(f"{path} has no row whose workload is {' or '.join(subject.name for subject in found[:3])}")
+    rows = match_rows(read_observations(path, table), [subject.name for subject in found], path)
     return [replace(s, evidence=replace(s.evidence, observations=rows.get(s.name, ()))) for s in found]
 
 

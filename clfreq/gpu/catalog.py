@@ -10,10 +10,11 @@ from typing import Any
 
 from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.core.errors import InputError, printable
-from clfreq.system.files import MB, read_json
+from clfreq.system.files import MB, read_edited_json
 
 DATA = Path(__file__).parents[1] / "data"
 MAX_PAIRS = 20_000
+MAX_CLOCK_MHZ, MAX_POWER_W = 50_000, 5000  # far beyond any GPU, and below any value in kHz or mW
 FACTS = ("fp32_lanes", "bus_bits", "power_limit_w")
 
 
@@ -72,7 +73,9 @@ def _whole(value: object, what: str) -> int:
 
 
 def _mhz(value: object) -> int:
-    return _whole(value, "a clock in MHz")
+    if (mhz := _whole(value, "a clock in MHz")) > MAX_CLOCK_MHZ:
+        raise InputError(f"no GPU runs at {mhz:,} MHz: is that in kHz?")
+    return mhz
 
 
 def _lower_keys(value: object, what: str) -> dict[str, Any]:
@@ -83,7 +86,7 @@ def _lower_keys(value: object, what: str) -> dict[str, Any]:
 
 def read_device(path: Path) -> ClockTable:
     """What the file leaves out of the architecture and ``FACTS`` comes from the known GPU of its name, if any."""
-    raw = read_json(path, MB)
+    raw = read_edited_json(path, MB)
     try:
         device = _lower_keys(raw, "'clocks'")
         listed = _lower_keys(device.get("clocks"), "'clocks'")
@@ -101,6 +104,8 @@ def read_device(path: Path) -> ClockTable:
         if stock:
             cores.setdefault(stock.mem_mhz, []).append(stock.core_mhz)
         facts = {f: _whole(device[f], f"a value for {f!r}") for f in FACTS if device.get(f) not in (None, "")}
+        if facts.get("power_limit_w", 0) > MAX_POWER_W:
+            raise InputError(f"no GPU has a power limit of {facts['power_limit_w']:,} W: is that in mW?")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     name = printable(device.get("name") or path.resolve().parent.name)
@@ -113,7 +118,7 @@ def read_device(path: Path) -> ClockTable:
 
 def is_simulated(path: Path) -> bool:
     """Whether a ``device.json`` that ``read_device`` accepts says so."""
-    return str(_lower_keys(read_json(path, MB), "'clocks'").get("simulated")).strip().lower() == "true"
+    return str(_lower_keys(read_edited_json(path, MB), "'clocks'").get("simulated")).strip().lower() == "true"
 
 
 def lookup(gpu: str | Path) -> ClockTable:

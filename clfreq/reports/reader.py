@@ -9,7 +9,7 @@ from msgspec import Meta, Raw
 from clfreq.core.errors import InputError
 from clfreq.reports import FORMAT
 from clfreq.reports.words import Entry
-from clfreq.system.files import MB, check_format, decode, read_bytes, read_json
+from clfreq.system.files import MB, check_format, decode, read_bytes, read_edited_json
 
 MAX_BYTES = 256 * MB
 Number = Annotated[float, Meta(ge=-1e18, le=1e18)]
@@ -153,7 +153,7 @@ def skim(path: Path) -> Entry:
     except (ValueError, RecursionError) as error:
         if data.lstrip()[:1] == b"<":
             raise InputError(f"{path} is a page: give the JSON report, which --report F.json writes") from None
-        check_format(read_json(path, MAX_BYTES).get("format"), FORMAT, path)
+        check_format(read_edited_json(path, MAX_BYTES).get("format"), FORMAT, path)
         raise InputError(f"{path} is damaged, or is not a report: {error}") from None
     if {kernel.get("phase") for kernel in report["kernels"]} - {None, *range(len(report.get("phases", ())))}:
         raise InputError(f"{path} is damaged: a kernel names a phase that is not there")

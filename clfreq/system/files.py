@@ -1,8 +1,8 @@
 """Reading files as people save them, and writing them atomically."""
 
-import codecs
 import contextlib
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -24,25 +24,32 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """Text with Unix line ends, from UTF-8, UTF-16 or Windows-1252, with or without a byte-order mark."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
+    """Text with Unix line ends, from UTF-8, UTF-16 or Windows-1252. Latin-1 takes any other bytes."""
+    from bs4 import UnicodeDammit  # the service lacks it, and an application's process must not load it
+
+    logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns of an empty file
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path, limit: int) -> dict[str, Any]:
+def _parse_json(content: str | bytes, path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(decode(read_bytes(path, limit)))
-    except (json.JSONDecodeError, RecursionError) as error:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object")
     return value
+
+
+def read_json(path: Path, limit: int) -> dict[str, Any]:
+    """Of a file that only clfreq writes."""
+    return _parse_json(read_bytes(path, limit), path)
+
+
+def read_edited_json(path: Path, limit: int) -> dict[str, Any]:
+    """Of a file that a person may have saved."""
+    return _parse_json(decode(read_bytes(path, limit)), path)
 
 
 def check_format(found: object, newest: int, path: Path) -> None:

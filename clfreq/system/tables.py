@@ -7,7 +7,7 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,14 +28,17 @@ UNITS: dict[str, dict[str, float]] = {
 FRACTION = {"%": 0.01}
 OTHER_TITLES = {  # less the unit; nvidia-smi's among them
     "workload": r"workload_name|kernel(_name)?",
-    "core_mhz": r"(core|sm|graphics)(_clock)?|clocks_(current_)?(sm|gr|graphics)",
-    "mem_mhz": r"mem(ory)?(_clock)?|clocks_(current_)?mem(ory)?",
+    "core_mhz": r"(core|sm|graphics)(_clock)?|clocks_(current_)?(sm|gr|graphics)|pclk",
+    "mem_mhz": r"mem(ory)?(_clock)?|clocks_(current_)?mem(ory)?|mclk",
     "time_ms": r"time|duration",
-    "power_w": r"power(_draw(_average|_instant)?)?",
+    "power_w": r"power(_draw(_average|_instant)?)?|pwr",
     "energy_mj": r"energy",
     "sm_util": r"sm_util|utilization_gpu",
     "dram_util": r"dram_util|utilization_memory",
 }
+# What these titles mean in the table of nvidia-smi dmon. Elsewhere they are clocks.
+DMON_TITLES = {"sm": "sm_util %", "mem": "dram_util %"}
+_PERCENTAGE = re.compile(r"(100|\d\d?)([.,]\d+)? ?%?|[(\[]?%[)\]]?")
 _MISSING = {"", "-", "na", "n/a", "[n/a]", "#n/a", "nan", "null", "none", "[not supported]"}
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
 _NOT_DATA = re.compile(r"#.*|```.*|(Grand )?(Totals?|TOTALS?):?|:?-{3,}:?", re.DOTALL)  # a kernel may be named "total"
@@ -138,9 +141,18 @@ def _uses_decimal_comma(cells: list[str], separator: str) -> bool:
 def _unit_row(cells: dict[str, str]) -> dict[str, float] | None:
     """The factors that a row of nothing but units gives, as below the header of some exports."""
     units = {column: cell.strip("[]()").lower() for column, cell in cells.items() if cell.strip("[]()-")}
-    if all(unit in _units(column) for column, unit in units.items()):
-        return {column: _units(column)[unit] for column, unit in units.items()}
-    return None
+    factors = {column: _units(column)[unit] for column, unit in units.items() if unit in _units(column)}
+    has_number = any(re.search(r"\d", unit) for unit in units.values())
+    is_among_other_units = len(factors) > 1 and not has_number  # such as dmon's C for a temperature
+    return factors if len(factors) == len(units) or is_among_other_units else None
+
+
+def _spell_out(title: str, cells: Iterable[str]) -> str:
+    """``sm`` and ``mem`` are utilisations if all their cells can be: no clock is as low as 100 MHz."""
+    utilisation = DMON_TITLES.get(title.lstrip("# ").lower())
+    if utilisation and all(cell.lower() in _MISSING or _PERCENTAGE.fullmatch(cell) for cell in cells):
+        return utilisation
+    return title
 
 
 def _name_columns(titles: list[str], where: str) -> tuple[list[str], dict[str, float]]:
@@ -175,12 +187,19 @@ def parse_table(text: str, required: Sequence[str], path: Path) -> list[Row]:
         records = [(start + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
-    columns, factors = _name_columns(titles, f"{path}, line {start + 1}")
     comma = _uses_decimal_comma([cell for _, cells in records for cell in cells], separator)
+    records = [
+        (n, cells) for n, cells in records if any(cells) and not _NOT_DATA.fullmatch(cells[0]) and cells != titles
+    ]
+    if not records:
+        raise InputError(f"{path} has no rows below its header")
+    titles = [_spell_out(title, (cells[i] for _, cells in records if i < len(cells))) for i, title in enumerate(titles)]
+    columns, factors = _name_columns(titles, f"{path}, line {start + 1}")
+    if missing := [name for name in required if name not in factors]:
+        cause = "sm and mem hold utilisations here; nvidia-smi dmon has the clocks in pclk and mclk"
+        raise InputError(f"{path}, line {start + 1}: no column named {', '.join(missing)} ({cause})")
     rows: list[Row] = []
     for line, cells in records:
-        if not any(cells) or _NOT_DATA.fullmatch(cells[0]) or cells == titles:
-            continue
         row = Row(path, line, dict(zip(columns, cells, strict=False)), factors, start + 1, comma)
         if any(cells[len(columns) :]):
             raise row.error(f"{len(cells)} cells, but the header has {len(columns)}")

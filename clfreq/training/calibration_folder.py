@@ -17,7 +17,7 @@ from clfreq.core.errors import InputError
 from clfreq.core.features import FEATURES
 from clfreq.gpu.catalog import FACTS, read_device
 from clfreq.model.evidence import Work
-from clfreq.system.files import MB, check_format, read_json, write_atomically
+from clfreq.system.files import MB, check_format, read_edited_json, write_atomically
 from clfreq.system.tables import read_table
 from clfreq.training.cases import Case
 from clfreq.training.sweeps import Measurement, read_measurements
@@ -53,7 +53,7 @@ class Folder:
 
     def _read(self) -> None:
         path = self.path / "device.json"
-        device, table = read_json(path, 16 * MB), read_device(path)
+        device, table = read_edited_json(path, 16 * MB), read_device(path)
         check_format(device.get("format"), FORMAT, path)
         if (table.name, device.get("simulated")) != (self._table.name, self._simulated):
             kind = "simulated" if device.get("simulated") else "real"

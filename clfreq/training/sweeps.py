@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import TypeVar
 
 from clfreq.core.clocks import Clocks, ClockTable
-from clfreq.core.errors import InputError
+from clfreq.core.errors import InputError, say
 from clfreq.core.features import FEATURES, shares
 from clfreq.gpu.catalog import is_simulated, plain_name, read_device
 from clfreq.model.evidence import UTILISATIONS, Evidence, Observation, Work
 from clfreq.system.tables import Row, read_table
+from clfreq.training import plausibility
+
+T = TypeVar("T")
+
+NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -98,25 +104,60 @@ def _observation(row: Row, table: ClockTable) -> Observation:
     time_ms, power_w, energy_mj = (
         None if row.optional(column) is None else row.positive(column) for column in ("time_ms", "power_w", "energy_mj")
     )
-    return Observation(clocks, time_ms, energy_mj / time_ms if energy_mj and time_ms else power_w)
+    if energy_mj and time_ms:
+        power_w = energy_mj / time_ms
+    if power_w:
+        plausibility.check_power(row, power_w, table, is_from_energy=bool(energy_mj and time_ms))
+    return Observation(clocks, time_ms, power_w)
+
+
+def _read_rows(path: Path, table: ClockTable) -> dict[str, list[tuple[Row, Observation]]]:
+    by_workload: dict[str, list[tuple[Row, Observation]]] = {}
+    for row in _rows(path, table):
+        by_workload.setdefault(row.text("workload"), []).append((row, _observation(row, table)))
+    for rows in by_workload.values():
+        plausibility.check_times(rows)
+    return by_workload
 
 
 def read_observations(path: Path, table: ClockTable) -> dict[str, list[Observation]]:
     """The rows of each workload, whose time or power may be empty."""
-    observations: dict[str, list[Observation]] = {}
-    for row in _rows(path, table):
-        observations.setdefault(row.text("workload"), []).append(_observation(row, table))
-    return observations
+    return {name: [seen for _, seen in rows] for name, rows in _read_rows(path, table).items()}
+
+
+def _measurement(row: Row, seen: Observation) -> Measurement:
+    time_ms, power_w = seen.time_ms or row.positive("time_ms"), seen.power_w or row.positive("power_w")
+    return Measurement(seen.clocks, time_ms, time_ms * power_w)
 
 
 def read_measurements(path: Path, table: ClockTable) -> dict[str, list[Measurement]]:
     """The rows of each workload. Energy is time × power where it is not given."""
-    measurements: dict[str, list[Measurement]] = {}
-    for row in _rows(path, table):
-        seen = _observation(row, table)
-        time_ms, power_w = seen.time_ms or row.positive("time_ms"), seen.power_w or row.positive("power_w")
-        measurements.setdefault(row.text("workload"), []).append(Measurement(seen.clocks, time_ms, time_ms * power_w))
-    return measurements
+    return {name: [_measurement(*row) for row in rows] for name, rows in _read_rows(path, table).items()}
+
+
+def match_rows(rows: Mapping[str, list[T]], names: Sequence[str], path: Path) -> dict[str, list[T]]:
+    """The rows of these workloads, in any case of letters where that leaves no doubt. One line names the others."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(name.casefold(), []).append(name)
+    matched: dict[str, list[T]] = {}
+    strays = []
+    for given, own_rows in rows.items():
+        candidates = alike.get(given.casefold(), [])
+        if given in candidates or len(candidates) == 1:
+            matched.setdefault(given if given in candidates else candidates[0], []).extend(own_rows)
+        else:
+            strays.append(given)
+    if not matched:
+        raise InputError(f"{path} has no row whose workload is {' or '.join(names[:3])}; it has {_some_of(strays)}")
+    if strays:
+        say(f"{path}: passing over the rows of {_some_of(strays)}, since the workloads are {_some_of(names)}")
+    return matched
+
+
+def _some_of(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:NAMES_SHOWN])
+    return f"{shown} and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else shown
 
 
 def read_sweep(folder: Path) -> Sweep:
@@ -124,7 +165,8 @@ def read_sweep(folder: Path) -> Sweep:
         raise InputError(f"{folder} is not a folder")
     table = read_device(folder / "device.json")
     workloads = read_workloads(folder / "workloads.csv")
-    measurements = read_measurements(folder / "sweep.csv", table)
+    path = folder / "sweep.csv"
+    measurements = match_rows(read_measurements(path, table), [workload.name for workload in workloads], path)
     return Sweep(folder.resolve().name, table, workloads, measurements, is_simulated(folder / "device.json"))
 
 
