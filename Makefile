@@ -1,9 +1,11 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 C_SOURCES := $(wildcard c_src/* shim/*/*.[ch] shim/opencl/proxy/*)
 
-.PHONY: demo test test-cluster lint clean
+.PHONY: demo test test-cluster test-lowest test-newest lint clean
 
 demo: .venv/.pocl
 	@$(BIN)/python examples/demo.py
@@ -15,6 +17,13 @@ test: .venv/.dev
 test-cluster: .venv/.dev
 	@tools/system-packages slurm-wlm munge openmpi-bin python3
 	$(BIN)/pytest -m cluster tests/cluster
+
+# Each in an environment and a copy of its own, since the extensions are built in place. TESTS may name some tests.
+test-lowest: VERSIONS = $(OLDEST_PYTHON) lowest-direct
+test-newest: VERSIONS = $(NEWEST_PYTHON) highest
+test-lowest test-newest: .venv/.dev
+	$(BIN)/python -m pip install --quiet uv
+	tools/test-versions $(BIN)/uv $(VERSIONS) $(TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

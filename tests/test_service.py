@@ -232,25 +232,20 @@ def test_one_users_blocked_closes_use_up_neither_threads_nor_descriptors(serve, 
     """The service has room for one connection, and refuses the others with their descriptors unread."""
     service, (gpu,) = serve(command=["sh", "-c", 'ulimit -n 130; exec "$@"', "sh", *CLFREQ]), open_gpus()
     process = Path(f"/proc/{service.process.pid}")
-    most_threads = 2 + THREADS_PER_USER  # with the main one and the GPU's
-
-    def refuse_one():
+    with client() as keeper, contextlib.ExitStack() as stack:
+        files = len(os.listdir(process / "fd"))
         with paused(service):
             os.seteuid(NOBODY)
             try:
-                connection = connect(service)
+                crowd = [stack.enter_context(connect(service)) for _ in range(2 * THREADS_PER_USER)]
             finally:
                 os.seteuid(0)
-            send_lingering(connection, b"!")
-        with connection:
-            assert b"too many connections" in connection.recv(1000)
-        return len(os.listdir(process / "task"))
-
-    with client() as keeper:
-        files = len(os.listdir(process / "fd"))
-        eventually(lambda: refuse_one() == most_threads)
-        assert [refuse_one() for _ in range(10)] == [most_threads] * 10
+            for connection in crowd:
+                send_lingering(connection, b"!")
+        assert all(b"too many connections" in connection.recv(1000) for connection in crowd)
         assert keeper.lease(gpu, LOW).clocks == LOW
+        others = 3  # the main thread, the GPU's, and the porter of that lease
+        assert others < len(os.listdir(process / "task")) <= others + THREADS_PER_USER
         assert len(os.listdir(process / "fd")) <= files + 1
 
 

@@ -34,7 +34,8 @@ def saved(tmp_path):
         HEADER + ",-,-,s,W\na,1013,3505,1.25,120.125\nTotal,1013,3505,1.25,120.125\n",
         "workload,time_ms,gpu,pwr,gtemp,sm,mem,enc,mclk,pclk\n,ms,Idx,W,C,%,%,%,MHz,MHz\n"
         "a,1250,0,120.125,61,100,45,-,3505,1013\n",
-        "#gpu, sm, mem, pwr, mclk, pclk, kernel, time\n#Idx, %, %, W, MHz, MHz\n0, 99, 5, 120.125, 3505, 1013, a, 1250\n",
+        "#gpu, sm, mem, pwr, mclk, pclk, kernel, time\n#Idx, %, %, W, MHz, MHz\n"
+        "0, 99, 5, 120.125, 3505, 1013, a, 1250\n",
         "workload,sm,mem,time,power [mW]\na,1013,3505,1250,120125\n",
         "```\n" + HEADER + 'a,"1,013",3505,1250000 µs,120.125\n# again\n' + HEADER + "```\n",
     ],

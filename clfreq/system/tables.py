@@ -7,7 +7,7 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -147,12 +147,16 @@ def _unit_row(cells: dict[str, str]) -> dict[str, float] | None:
     return factors if len(factors) == len(units) or is_among_other_units else None
 
 
-def _spell_out(title: str, cells: Iterable[str]) -> str:
+def _is_data(cells: list[str], titles: list[str]) -> bool:
+    return any(cells) and not _NOT_DATA.fullmatch(cells[0]) and cells != titles
+
+
+def _spell_out(title: str, index: int, records: list[tuple[int, list[str]]]) -> str:
     """``sm`` and ``mem`` are utilisations if all their cells can be: no clock is as low as 100 MHz."""
-    utilisation = DMON_TITLES.get(title.lstrip("# ").lower())
-    if utilisation and all(cell.lower() in _MISSING or _PERCENTAGE.fullmatch(cell) for cell in cells):
-        return utilisation
-    return title
+    if not (utilisation := DMON_TITLES.get(title.lstrip("# ").lower())):
+        return title
+    given = [cells[index] for _, cells in records if index < len(cells) and cells[index].lower() not in _MISSING]
+    return utilisation if given and all(map(_PERCENTAGE.fullmatch, given)) else title
 
 
 def _name_columns(titles: list[str], where: str) -> tuple[list[str], dict[str, float]]:
@@ -188,12 +192,8 @@ def parse_table(text: str, required: Sequence[str], path: Path) -> list[Row]:
     except csv.Error as error:
         raise InputError(f"{path}, line {start + reader.line_num}: {error}") from None
     comma = _uses_decimal_comma([cell for _, cells in records for cell in cells], separator)
-    records = [
-        (n, cells) for n, cells in records if any(cells) and not _NOT_DATA.fullmatch(cells[0]) and cells != titles
-    ]
-    if not records:
-        raise InputError(f"{path} has no rows below its header")
-    titles = [_spell_out(title, (cells[i] for _, cells in records if i < len(cells))) for i, title in enumerate(titles)]
+    records = [(line, cells) for line, cells in records if _is_data(cells, titles)]
+    titles = [_spell_out(title, index, records) for index, title in enumerate(titles)]
     columns, factors = _name_columns(titles, f"{path}, line {start + 1}")
     if missing := [name for name in required if name not in factors]:
         cause = "sm and mem hold utilisations here; nvidia-smi dmon has the clocks in pclk and mclk"
