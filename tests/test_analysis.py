@@ -112,6 +112,20 @@ def test_a_cache_hit_starts_no_process(monkeypatch):
     assert "llvmlite" not in subprocess_modules(monkeypatch)
 
 
+def test_the_stub_that_clang_21_makes_of_a_kernel_counts_as_its_body(tmp_path):
+    (tmp_path / "k.ll").write_text("""
+target triple = "nvptx64-nvidia-nvcl"
+define ptx_kernel void @k(ptr addrspace(1) %a) {
+  call void @__clang_ocl_kern_imp_k(ptr addrspace(1) %a)
+  ret void
+}
+define ptx_kernel void @__clang_ocl_kern_imp_k(ptr addrspace(1) %a) {
+  store i32 1, ptr addrspace(1) %a
+  ret void
+}""")
+    assert [(kernel.name, kernel.counts["gl_access"]) for kernel in analyse_file(tmp_path / "k.ll")] == [("k", 1)]
+
+
 def subprocess_modules(monkeypatch):
     monkeypatch.undo()
     code = "import sys, clfreq.analysis; print(*sys.modules)"

@@ -69,6 +69,8 @@ def _optimise(text: str) -> Module:
     """O2 with every helper inlined, but with loops and vectors as they were written."""
     text = re.sub(r"^attributes #.*", lambda line: _AGAINST_INLINING.sub("nounwind", line[0]), text, flags=re.M)
     text = re.sub(r'!"llvm\.loop\.(unroll|vectorize|interleave)[^"]*"', '!"ignored"', text)
+    # clang 21 defines a kernel's body as a kernel but calls it as a function, a call that LLVM takes for unreachable.
+    text = re.sub(rf'\bptx_kernel (?=void @"?{_KERNEL_BODY})', "", text)
     module = llvm.parse_assembly(text, llvm.create_context())
     for function in module.functions:
         if not function.is_declaration:
