@@ -1,12 +1,14 @@
 """The ways to install clfreq, each running the main job away from the checkout."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 
+import pynvml
 import pytest
 from support import ROOT, SLOW, program, run
 
@@ -43,6 +45,14 @@ def install_and_run(folder, what, **build_variables):
         (kernel,) = json.loads((folder / "r.json").read_text())["kernels"]
         assert int(done.stdout) == kernel["choice"]["core_mhz"] < 1410
         assert (kernel["analysed"], done.stderr) == (True, "")
+
+
+def test_the_installed_pynvml_has_every_name_that_is_used():
+    """A missing query would pass for one that the GPU cannot answer. ``make test-lowest`` runs this at the bound."""
+    source = "".join(path.read_text() for path in ROOT.glob("clfreq/gpu/*.py"))
+    names = {*re.findall(r"pynvml\.(\w+)", source), *re.findall(r'"(nvmlDevice\w+)"', source)}
+    names |= {f"nvmlDevice{query}" for query in re.findall(r'"(Get[A-Z]\w+)"', source)}
+    assert len(names) > 30 and not names - set(dir(pynvml))
 
 
 def test_a_wheel_built_from_the_sdist(tmp_path, checkout, gpu):

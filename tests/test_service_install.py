@@ -119,6 +119,13 @@ def test_systemd_accepts_the_unit_and_finds_it_confined(tmp_path):
         run(["systemd-analyze", "security", "--offline=true", "--threshold=20", unit])
 
 
+def test_the_unit_may_make_device_files_and_the_keeper_may_not():
+    lines = (install.PACKAGE / "keeper/clfreq.service").read_text().splitlines()
+    unit = dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line))
+    assert "+" in unit["ExecStartPre"][:2] and "m" in unit["DeviceAllow"].split()[1]
+    assert "CAP_MKNOD" not in unit["CapabilityBoundingSet"]
+
+
 def test_rules_of_the_first_format_are_read():
     uuids = {"gpu-6561bc12-4b7f-54eb-bb42-9f8e7224e16d", "gpu-0a1b2c3d-0000-1111-2222-333344445555"}
     assert read_site(SAMPLE) == SiteRules(4242, uuids, 600, 1410, 800, 200, (210, 1200))
