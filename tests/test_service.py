@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from cluster.machine import AT_900, NOBODY, Service, as_user, holding, is_stopped, needs_root, public, scratch
+from cluster.machine import AT_900, NOBODY, Service, as_user, holding, needs_root, public, scratch
 from support import CLFREQ, ROOT, eventually, run
 
 from clfreq.core.clocks import Clocks

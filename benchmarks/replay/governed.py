@@ -199,7 +199,7 @@ class Governor:
         self.machine.collect()
         self.job.collect_analyses()
         self.job.turn()
-        self._naps_until_s = self.machine.now_s() + min((gpu.loop.nap_s for gpu in self.job.gpus.values()), default=0)
+        self._naps_until_s = self.machine.now_s() + self.job.nap_s
 
     def send(self, answer: shim.Answer, rest: object = "") -> None:
         if answer is not shim.Answer.GO:

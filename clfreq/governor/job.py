@@ -33,6 +33,7 @@ from clfreq.wire.shim import Answer
 log = logging.getLogger(__name__)
 
 REJECTIONS_TOLD = 3
+ATTENTIVE_S = 1.0  # after anything other than launches
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ def _without_analysis(settings: Settings) -> str:
     return "it runs at stock clocks" if settings.switch == "launch" else "it is governed by measurement"
 
 
+def _after_failure(gpu: GovernedGpu) -> str:
+    return "running on at stock clocks" if gpu.is_restored else "running on"
+
+
 class Job:
     def __init__(self, machine: Machine, programs: Programs, env: Mapping[str, str]) -> None:
         self.programs = programs
@@ -74,12 +79,23 @@ class Job:
         self._rejected: set[str] = set()  # the programs that the user has been told of
         self._tracer = Tracer(None, self.notices.note)
         self._saving = machine.errands()
+        self._attentive_until_s = -math.inf
 
     # Time.
 
     @property
     def due_s(self) -> float:
         return min((gpu.loop.due_s for gpu in self.gpus.values()), default=math.inf)
+
+    @property
+    def nap_s(self) -> float:
+        """For how long after a turn the messages may lie unread, unless the next turn is due sooner."""
+        if self.deferred or self._machine.now_s() < self._attentive_until_s:
+            return 0.0
+        return min((gpu.loop.nap_s for gpu in self.gpus.values()), default=0.0)
+
+    def rouse(self) -> None:
+        self._attentive_until_s = self._machine.now_s() + ATTENTIVE_S
 
     def turn(self) -> None:
         """Call it at ``due_s``, and after anything has happened."""
@@ -165,6 +181,8 @@ class Job:
     def handle(self, process: Process, message: shim.Message, following: bytes = b"") -> None:
         if process.is_suspended:
             self.resume(process)
+        if not isinstance(message, shim.End | shim.Start | shim.Slot):
+            self.rouse()
         match message:
             case shim.End():
                 self._end(process, message)
@@ -250,7 +268,8 @@ class Job:
 
         def complain(gpu: GovernedGpu, cause: str) -> None:
             users = [process for process in self.processes if gpu in process.used_gpus]
-            self.notices.complain(cause, [one for one in users if one.settings.mode == "control" or gpu.is_lost])
+            concerned = [one for one in users if one.settings.mode == "control" or gpu.is_lost]
+            self.notices.complain(cause, concerned, _after_failure(gpu))
 
         def pids() -> list[int]:
             return [process.pid for process in self.processes if process.pid]
@@ -264,7 +283,7 @@ class Job:
             gpu.refusal = fault
             return settings._replace(mode="observe", clocks=None)
         if gpu.failure and settings.mode == "control":
-            self.notices.complain(gpu.failure, [process])
+            self.notices.complain(gpu.failure, [process], _after_failure(gpu))
         gpu.open(settings)
         return settings
 

@@ -81,7 +81,7 @@ class Server:
         self._accept()
         try:
             while job.processes or self._others or job.deferred or self._accept():
-                self._turn(min(beat_s, look_s, job.due_s) - time.monotonic())
+                self._turn(min(beat_s, look_s, job.due_s))
                 if (now_s := time.monotonic()) >= beat_s:
                     beat_s = now_s + HEARTBEAT_S
                     self._beat({waiting.process for waiting in job.deferred if waiting.process})
@@ -136,8 +136,9 @@ class Server:
             done.set()
             thread.join()
 
-    def _turn(self, timeout_s: float) -> None:
-        for key, _ in self._selector.select(max(timeout_s, 0)):
+    def _turn(self, until_s: float) -> None:
+        self._nap(min(until_s - time.monotonic(), self._job.nap_s))
+        for key, _ in self._selector.select(max(until_s - time.monotonic(), 0)):
             if self._selector.get_map().get(key.fd) is key:
                 key.data()
         if self._is_stopping:
@@ -145,6 +146,15 @@ class Server:
             for gpu in self._job.gpus.values():
                 gpu.fail("the governor was told to stop")
         self._job.turn()
+
+    def _nap(self, seconds: float) -> None:
+        """Only a connection cuts it short. A process that needs an answer makes one for that purpose."""
+        if seconds > 0:
+            connections = select.poll()
+            for endpoint in (self._listener, *self._others):
+                connections.register(endpoint, select.POLLIN)
+            if connections.poll(1e3 * seconds):
+                self._job.rouse()
 
     def _collect(self) -> None:
         self._woken.recv(4096)
@@ -309,7 +319,8 @@ class Server:
         if is_final:
             self._is_wrapped = False
             self._write_report(summary)
-        reply = hello.Reply(summary, notices.untold, notices.has_failed)
+        is_left_set = self._job.settings.strict and not all(gpu["restored"] for gpu in summary["gpus"])
+        reply = hello.Reply(summary, notices.untold, notices.has_failed or is_left_set)
         notices.untold = []
         with contextlib.suppress(OSError):
             connection.settimeout(hello.PATIENCE_S)

@@ -26,12 +26,16 @@ static bool is_this_users(int fd) {
     return peer.uid == geteuid();
 }
 
+static socklen_t find_address(const char *job, struct sockaddr_un *name) {
+    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
+    return offsetof(struct sockaddr_un, sun_path) + 1 + snprintf(name->sun_path + 1, 100, "%.90s", job);
+}
+
 /* Whoever can bind the job's address starts the governor and hands it the socket, so nobody waits for it to load. */
 descriptor connect_to_governor(const char *job, const char *command) {
-    struct sockaddr_un name = {.sun_family = AF_UNIX};
-    int name_length = snprintf(name.sun_path + 1, 100, "%.90s", job);
+    struct sockaddr_un name;
+    socklen_t size = find_address(job, &name);
     const struct sockaddr *address = (struct sockaddr *)&name;
-    socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + name_length;
 
     descriptor listener = descriptor_take(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
     descriptor own = descriptor_take(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
@@ -42,4 +46,12 @@ descriptor connect_to_governor(const char *job, const char *command) {
 
     if (!is_this_users(own.number)) descriptor_close(&own);
     return own;
+}
+
+void rouse_governor(const char *job) {
+    struct sockaddr_un name;
+    socklen_t size = find_address(job, &name);
+    descriptor own = descriptor_take(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    (void)!connect(own.number, (struct sockaddr *)&name, size);
+    descriptor_close(&own);
 }

@@ -8,3 +8,6 @@ const char *limit_too_low(void);
 
 /* A socket to a governor of this user's, or none. With no command, no governor is started. */
 descriptor connect_to_governor(const char *job, const char *start_command);
+
+/* In steady work a governor leaves messages unread for a moment. A new connection ends that at once. */
+void rouse_governor(const char *job);

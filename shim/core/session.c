@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "clock.h"
+#include "connect.h"
 #include "launches.h"
 #include "link.h"
 #include "records.h"
@@ -25,7 +26,7 @@ _Atomic session_stage session_state;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static session_tap *taps;
 static char job[96], *start_command;
-static bool is_connected, is_from_python, has_own_job;
+static bool is_connected, is_from_python, has_own_job, failed_on_leaving;
 static _Atomic bool is_exiting;
 
 void session_add_tap(session_tap *tap) {
@@ -35,6 +36,11 @@ void session_add_tap(session_tap *tap) {
 
 static void make_taps_forget(bool is_new_governor) {
     for (session_tap *tap = taps; tap; tap = tap->next) tap->forget(is_new_governor);
+}
+
+static void ask(const char *op) {
+    if (link_is_up) rouse_governor(job);
+    link_ask(op);
 }
 
 /* Ending. */
@@ -48,7 +54,9 @@ static void leave(void) {
     sigaction(SIGINT, NULL, &theirs);
     bool is_handled = theirs.sa_handler != SIG_DFL && theirs.sa_handler != SIG_IGN;
     if (is_handled) sigaction(SIGINT, &ours, NULL);
-    link_ask(OP_LEAVE);
+    bool had_failed = link_has_failed;
+    ask(OP_LEAVE);
+    failed_on_leaving = link_has_failed && !had_failed;
     if (is_handled) sigaction(SIGINT, &theirs, NULL);
 }
 
@@ -96,8 +104,9 @@ static void before_exit_handlers(void *unused) {
 
 static void at_exit(void) {
     before_exit_handlers(NULL);
-    /* A program that ignores error codes must not seem to succeed. */
-    if (launches_were_refused() && !is_from_python) {
+    /* A program that ignores error codes must not seem to succeed. Python has raised, unless this is the first it
+     * could have heard. */
+    if (is_from_python ? failed_on_leaving : link_has_failed || launches_were_refused()) {
         fflush(NULL);
         _exit(1);
     }
@@ -204,7 +213,7 @@ bool session_configure(const char *new_job, const char *command, const char *pol
     if (!session_turns_on()) return true;
     if (may_hold_clocks && current_settings->observes) session_ask(OP_SYNC);
     if (!current_settings->strict) return true;
-    link_ask(OP_ANALYSED);
+    ask(OP_ANALYSED);
     return !link_has_failed;
 }
 
@@ -216,7 +225,7 @@ void session_pause(void) {
     session_state = SESSION_OFF;
     if (is_connected) {
         watcher_open_gates();
-        link_ask(OP_PAUSE);
+        ask(OP_PAUSE);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -224,7 +233,7 @@ void session_pause(void) {
 bool session_ask(const char *op) {
     if (link_is_up) {
         watcher_sweep();
-        link_ask(op);
+        ask(op);
     }
     return link_has_timed_out();
 }

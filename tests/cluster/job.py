@@ -1,11 +1,12 @@
 """A pyopencl program with one launch. It prints its PID and the simulated core clock that the kernel saw.
 
-With ``hold`` it then stops itself, the kernel still running, until SIGCONT. With ``forever`` it never goes on.
+With ``hold`` it then waits, the kernel still running, for SIGCONT. With ``forever`` it never goes on.
 """
 
 import os
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -17,6 +18,8 @@ kernel void watch(global volatile int *shared, global volatile const int *gpu, i
     while (!shared[1]) {}
 }
 """
+may_go_on = threading.Event()
+signal.signal(signal.SIGCONT, lambda *_: may_go_on.set())
 context = cl.create_some_context(interactive=False)
 queue = cl.CommandQueue(context)
 flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
@@ -28,9 +31,7 @@ queue.flush()
 while not shared[0]:
     time.sleep(0.002)
 os.write(1, f"{os.getpid()} {shared[0]}\n".encode())
-while "forever" in sys.argv:
-    os.kill(os.getpid(), signal.SIGSTOP)
-if "hold" in sys.argv:
-    os.kill(os.getpid(), signal.SIGSTOP)
+while "forever" in sys.argv or ("hold" in sys.argv and not may_go_on.is_set()):
+    time.sleep(0.01)
 shared[1] = 1
 done.wait()

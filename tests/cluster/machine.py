@@ -96,10 +96,6 @@ class Service:
         return [gpu.settings() for gpu in self.gpus] == self._found
 
 
-def is_stopped(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
-
-
 @contextlib.contextmanager
 def holding(command, **variables):
     """Runs jobs with ``hold`` or ``forever``. Gives the process, and a function to wait for a job's PID and clock."""
@@ -108,7 +104,6 @@ def holding(command, **variables):
 
     def held():
         pid, core_mhz = map(int, process.stdout.readline().split())
-        eventually(lambda: is_stopped(pid))
         return pid, core_mhz
 
     with process:

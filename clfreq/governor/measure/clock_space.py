@@ -40,6 +40,8 @@ class ClockSpace:
         self._busy_from_mhz = IDLE_BELOW * float(pairs[self.allowed, 0].max(initial=0))
         if not self.stock_is_known and self.stock.core_mhz > high.core_mhz:
             self.stock = self.stock_near(high.core_mhz)
+        if self.stock.mem_mhz > high.mem_mhz:
+            self.stock = self.stock_near(self.stock.core_mhz, high.mem_mhz)
 
     def allows(self, setting: Clocks) -> bool:
         return setting == STOCK or (setting in self.index and bool(self.allowed[self.index[setting]]))

@@ -191,6 +191,8 @@ class Record:
             space = self._shared.space
             self._stock = space.stock = space.stock_near(mean_mhz, clocks.mem_mhz)
             space.stock_is_known = True
+        if self._stock and self._stock.mem_mhz > self._shared.space.stock.mem_mhz:  # it was read before the load
+            self._stock = self._shared.space.stock
         if self.estimate.stock != self.stock:
             self.compare(anew=True)
 
