@@ -14,6 +14,7 @@ import pytest
 from cluster.machine import AT_900, NOBODY, Service, as_user, holding, needs_root, public, scratch
 from support import CLFREQ, ROOT, eventually, run
 
+from clfreq.governor.host import is_stopped
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.gpu import open_gpus

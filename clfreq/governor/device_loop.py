@@ -78,7 +78,7 @@ class DeviceLoop:
     @property
     def nap_s(self) -> float:
         """For how long nothing need be posted, unless a turn is due sooner."""
-        return self.decision.nap_s if self.is_in_line else 0.0
+        return self.decision.nap_s if self.is_in_line and not self.meter.counter.is_searching else 0.0
 
     def post(self, event: Event) -> None:
         self._inbox.append(event)

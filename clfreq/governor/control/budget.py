@@ -82,12 +82,13 @@ class Budget:
 
         Errors of separate workloads partly cancel. Those of one workload's settings have that of stock in common.
         """
-        total_s, margins_s = 0.0, []
+        space, total_s, margins_s = self._meter.space, 0.0, []
         for setting, busy_s in seconds.items():
             earned_s = least_s = self._least_earned_s(record, setting, busy_s)
             found = record.measured.get(setting)
             if found and (time := found.time(self.on_gpu_alone)) and time.error < tuning.POOLED_ERROR:
-                earned_s = max(self._earned_s(busy_s, time.value), least_s)
+                shortest = space.shortest_times(record.stock).item(space.place(setting, record.stock))
+                earned_s = max(self._earned_s(busy_s, max(time.value, shortest)), least_s)
             total_s += earned_s
             margins_s.append(earned_s - least_s)
         return np.array([total_s, (sum(margins_s) ** 2 + math.hypot(*margins_s) ** 2) / 2])

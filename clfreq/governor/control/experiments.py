@@ -15,6 +15,7 @@ from clfreq.governor.control.decision import Reason
 from clfreq.governor.control.turns import Feedback, Turn
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.meter import MEMORY_LAG_S
+from clfreq.governor.measure.record import LONGEST_TRIAL_S
 from clfreq.governor.measure.timeline import Timeline
 from clfreq.model.curve import Floats, Mask, grid
 
@@ -52,6 +53,8 @@ class Experiments:
         turn, candidates, plan = self.turn, self.candidates, self.history.plan
         if plan.setting == STOCK or turn.feedback is Feedback.AT_THE_END or turn.has_measured(plan.setting):
             return None
+        if self._has_outstayed(plan.setting):
+            return None
         place = candidates.place(plan.setting)
         cost, best_cost = candidates.cost[[place, self.best]] + candidates.price
         doubt = min(candidates.cost_sd[place] / cost, tuning.WIDEST_DOUBT)
@@ -60,6 +63,11 @@ class Experiments:
         if candidates.allowed[place] and has_a_chance and is_affordable:
             return candidates.hold(place, plan.reason)
         return None
+
+    def _has_outstayed(self, setting: Clocks) -> bool:
+        """Some of a crowd may never be timed."""
+        spent = self.turn.lead.record.spent.get(setting)
+        return spent is not None and spent.busy_s > tuning.LONGEST_TRIALS * max(self._trial_s(), LONGEST_TRIAL_S)
 
     # Stock again.
 
@@ -80,9 +88,9 @@ class Experiments:
         return max(tuning.CHECK_S, self.turn.lead.trial_s, self.turn.launch_s, self.timeline.switch_s)
 
     def _check_share(self) -> float:
-        """Of the time. It grows with the doubt about the comparison, and shrinks with what a visit forgoes."""
+        """Of the time. It grows with the doubt about the comparison, and shrinks with what a visit surely forgoes."""
         candidates, record = self.candidates, self.turn.lead.record
-        forgone = max(1 - candidates.cost[self.best], 1e-6)
+        forgone = max(1 - candidates.cost[self.best] - candidates.cost_sd[self.best], 1e-6)
         most = float(np.clip(tuning.CHECK_COST / forgone, *tuning.MOST_CHECK_SHARES))
         comparisons = record.comparisons
         found = comparisons.get(self.history.choice) or comparisons.get(candidates.setting(self.best))
@@ -105,10 +113,13 @@ class Experiments:
 
     # Trials.
 
-    def trial(self) -> Plan | None:
+    def trial(self, is_thrifty: bool) -> Plan | None:
+        """``is_thrifty`` allows only one that promises much."""
         if STOCK not in self.turn.lead.record.spent:  # there is nothing to compare with
             return None
-        return self._of_the_wanted() or self._of_the_hosts_pace() or self._of_the_most_promising()
+        if is_thrifty:
+            return self._of_the_most_promising(tuning.WORTH_A_GAMBLE)
+        return self._of_the_wanted() or self._of_the_hosts_pace() or self._of_the_most_promising(tuning.WORTH_A_TRIAL)
 
     def _try(self, place: int) -> Plan:
         is_part_of_a_launch = self.turn.feedback is Feedback.AT_THE_END
@@ -151,7 +162,7 @@ class Experiments:
         self.history.has_probed = True
         return candidates.hold(place, Reason.TRYING, self._trial_s())
 
-    def _of_the_most_promising(self) -> Plan | None:
+    def _of_the_most_promising(self, least_worth: float) -> Plan | None:
         """The setting whose likely gain, over the rest of the work, most exceeds what trying it is expected to cost."""
         turn, candidates, record, trial_s = self.turn, self.candidates, self.turn.lead.record, self._trial_s()
         so_far_s = record.busy_s / turn.members[turn.lead]
@@ -166,7 +177,7 @@ class Experiments:
         loss_s = np.maximum(cost - cost[self.best], 0) * trial_s / (1 + candidates.slowdown)
         worth_s = np.where(self._may_try(known), self._likely_gain(cost, known) * future_s - loss_s, 0)
         trial = int(worth_s.argmax())
-        if worth_s[trial] <= tuning.WORTH_A_TRIAL * future_s:
+        if worth_s[trial] <= least_worth * future_s:
             return None
         self.history.trials += 1
         return self._try(trial)

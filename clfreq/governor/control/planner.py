@@ -63,12 +63,10 @@ class Planner:
         experiments = Experiments(turn, candidates, best, history, self._meter.timeline, self._budget, self._is_coupled)
         if plan := experiments.unfinished() or experiments.check():
             return plan
-        is_a_gamble = best != candidates.stock and not turn.has_measured(candidates.setting(best))
-        trial = experiments.trial()
-        if (trial or is_a_gamble) and self._has_wasted_energy(turn.lead.record):
+        if is_thrifty := self._has_wasted_energy(turn.lead.record):
             fit = self._without_gambles(turn, candidates, fit)
-            trial, best = None, candidates.cheapest(fit)
-        return trial or self._settle(turn, candidates, fit, history, best)
+            experiments = replace(experiments, best=candidates.cheapest(fit))
+        return experiments.trial(is_thrifty) or self._settle(turn, candidates, fit, history, experiments.best)
 
     def _fit(self, turn: Turn, candidates: Candidates) -> Mask:
         """The settings that may be chosen. The one in force needs no time to pay for its switch."""

@@ -56,6 +56,7 @@ SHORTEST_TRIAL_S = 0.11  # the budget may cut one this short, which is enough to
 TRIAL_LAG_S = 0.1  # from the end of a trial's work until its readings are in
 PART_TRIAL_S, PART_TRIAL_SHARE = 0.4, 0.3  # a trial takes no more of a long launch than the greater of these
 SLOWEST_WHOLE_TRIAL = 1.5  # a trial of a whole launch is cut at this many times its time at stock
+LONGEST_TRIALS = 1.5  # a setting that is still not measured after this many times the longest trial is given up
 LEAST_PART = 0.25  # of a long launch; a shorter trial is lost in the launch's noise
 LOWEST_TRIAL = 0.3  # of the stock core clock
 LONG_TAILS = 1.5  # the model's errors are this much wider than its deviations say
@@ -63,7 +64,8 @@ WIDEST_DOUBT = 0.4
 OPEN_DEVIATIONS = 2.0  # a trial goes on while it is within this many of the best
 PROBE_BELOW, PROBE_AFTER_S = 0.9, 0.3  # a GPU that is busy for less of the time is tried at that share of its clock
 LOWEST_PROBE = 0.75
-WASTE_S, WASTE_SHARE = 0.2, 0.002  # nothing is tried while the job has lost the energy of this long and this share
+WASTE_S, WASTE_SHARE = 0.2, 0.002  # a job that has lost the energy of this long and this share is thrifty:
+WORTH_A_GAMBLE = 0.012  # a trial must then be worth this much
 
 # Measuring stock again.
 CHECK_S = 0.22

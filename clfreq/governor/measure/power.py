@@ -99,6 +99,9 @@ class Counter:
             self.read_at_s = self._moved_s + PERIOD_S + AFTER_MOVE_S
         elif now_s - before.began_s > SEARCH_FOR_S:  # it is stuck, or we are too slow to catch it
             self._search, self.read_at_s = None, now_s + SEARCH_RETRY_S
+            if self._moved_s is not None:  # it has hardly drifted, so the old moment serves until the next search
+                self._moved_s += (now_s - self._moved_s) // PERIOD_S * PERIOD_S
+                self.read_at_s = now_s
 
 
 class Stay(NamedTuple):

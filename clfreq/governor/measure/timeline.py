@@ -8,7 +8,7 @@ from statistics import median_high
 from typing import NamedTuple
 
 from clfreq.core.clocks import Clocks
-from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.clock_space import SAME_CLOCK, STOCK
 
 USUAL_SWITCH_S = 0.005  # until one has been timed
 UNTIMED_SWITCH_S = 0.3  # and what it may turn out to be
@@ -66,12 +66,19 @@ class Timeline:
         has_changed = reached != self._reached_before
         has_arrived = has_changed and reached == self.asked
         is_due = not self._costs_are_exact or took_s >= NOT_YET_DUE * self.switch_s
-        has_moved = has_arrived or reached is None or (has_changed and is_due)
-        if has_moved or took_s > self._patience_s():
+        is_too_high = self._exceeds_the_asked(reached)
+        has_moved = has_arrived or reached is None or (has_changed and is_due and not is_too_high)
+        if has_moved or took_s > (LONGEST_SETTLING_S if is_too_high else self._patience_s()):
             self.in_force, self.changed_s = self.asked, at_s
             self._changes.append((at_s, self.asked))
         if has_arrived or (has_moved and not self._costs_are_exact):
             self._timed(took_s, is_exact=has_arrived)
+
+    def _exceeds_the_asked(self, reached: Clocks | None) -> bool:
+        """A power cap moves the clock too, but never above a lock."""
+        if reached is None or self.asked == STOCK:
+            return False
+        return any(mhz > (1 + SAME_CLOCK) * asked_mhz for mhz, asked_mhz in zip(reached, self.asked, strict=True))
 
     def look_in_s(self, now_s: float) -> float:
         """While a switch is settling, the time until the clock should be read again."""
