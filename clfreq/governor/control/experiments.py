@@ -14,6 +14,7 @@ from clfreq.governor.control.candidates import Candidates, Plan
 from clfreq.governor.control.decision import Reason
 from clfreq.governor.control.turns import Feedback, Turn
 from clfreq.governor.measure.clock_space import STOCK
+from clfreq.governor.measure.comparison import Comparison
 from clfreq.governor.measure.meter import MEMORY_LAG_S
 from clfreq.governor.measure.record import LONGEST_TRIAL_S
 from clfreq.governor.measure.timeline import Timeline
@@ -34,6 +35,8 @@ class PlanHistory:
     trials: int = 0
     has_probed: bool = False
     checked_at_s: float = 0.0  # the record's time away from stock
+    checked_error: float = math.inf  # of the comparison, before the last check
+    check_lengths: int = 1
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,29 @@ class Experiments:
         if self.best == self.candidates.stock and self.history.choice == STOCK:
             return None
         away_s, share = min(record.since_stock_s, record.away_s - self.history.checked_at_s), self._check_share()
-        due_s = check_s * (1 - share) / share * self.turn.members[self.turn.lead]
+        due_s = self.history.check_lengths * check_s * (1 - share) / share * self.turn.members[self.turn.lead]
         if away_s < due_s and not (away_s > tuning.CHECKS_APART * check_s and self._may_hide_a_loss()):
             return None
-        self.history.checked_at_s = record.away_s
-        return Plan(STOCK, Reason.CHECKING, stands_s=check_s)
+        self._note_check()
+        return Plan(STOCK, Reason.CHECKING, stands_s=self.history.check_lengths * check_s)
+
+    def _note_check(self) -> None:
+        """If the last one told little, it may have been shorter than a round of the work, so this one is longer."""
+        history, error = self.history, self._time_error()
+        if error < tuning.VAGUE_ERROR:
+            history.check_lengths = 1
+        elif error > tuning.NO_SURER * history.checked_error:
+            history.check_lengths = min(2 * history.check_lengths, tuning.MOST_CHECK_LENGTHS)
+        history.checked_at_s, history.checked_error = self.turn.lead.record.away_s, error
+
+    def _comparison(self) -> Comparison | None:
+        comparisons = self.turn.lead.record.comparisons
+        return comparisons.get(self.history.choice) or comparisons.get(self.candidates.setting(self.best))
+
+    def _time_error(self) -> float:
+        found = self._comparison()
+        time = found and found.time(bool(self.budget and self.budget.on_gpu_alone))
+        return time.error if time else math.inf
 
     def _check_s(self) -> float:
         if self.turn.feedback is Feedback.BY_MEMORY:
@@ -92,18 +113,18 @@ class Experiments:
         candidates, record = self.candidates, self.turn.lead.record
         forgone = max(1 - candidates.cost[self.best] - candidates.cost_sd[self.best], 1e-6)
         most = float(np.clip(tuning.CHECK_COST / forgone, *tuning.MOST_CHECK_SHARES))
-        comparisons = record.comparisons
-        found = comparisons.get(self.history.choice) or comparisons.get(candidates.setting(self.best))
-        time = found and found.time(bool(self.budget and self.budget.on_gpu_alone))
-        if not found or not time:
+        found, time_error = self._comparison(), self._time_error()
+        if not found or math.isinf(time_error):
             return most
         if STOCK not in record.spent:  # it is only remembered
             return min(tuning.FIRST_CHECK_SHARE, most)
         energy_error = found.energy.error if found.energy else 0
-        for_the_errors = tuning.CHECK_SHARE * (max(time.error, energy_error / 2) / tuning.GOOD_ERROR) ** 2
+        for_the_errors = tuning.CHECK_SHARE * (max(time_error, energy_error / 2) / tuning.GOOD_ERROR) ** 2
         saving = max(1 - candidates.energy[self.best], 1e-6)
         for_a_saving_in_doubt = most * (tuning.SURE_DEVIATIONS * energy_error / saving) ** 2
         least = tuning.LEAST_LIMITED_CHECK_SHARE if self.budget else tuning.LEAST_CHECK_SHARE
+        if time_error > tuning.VAGUE_ERROR and record.stock_visits < tuning.FIRST_VISITS:
+            least = tuning.VAGUE_CHECK_SHARE
         return max(min(max(for_the_errors, for_a_saving_in_doubt), most), least)
 
     def _may_hide_a_loss(self) -> bool:

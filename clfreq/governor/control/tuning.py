@@ -20,6 +20,7 @@ OUTSTAYED = 2.0  # a turn that is this many times its usual length is not expect
 FIRST_LAUNCH_S, FIRST_LAUNCH_SWITCHES = 0.33, 10  # after both, a launch may be the only one, and gets predicted clocks
 SLOW_FEEDBACK_S = 0.25  # a launch this long is planned for once, since its speed shows only at its end
 MEMORY_FEEDBACK_S = 1.5  # unless it is this long, and its memory utilisation shows its speed as it goes
+SHARP_UTILISATION, FAINT_FEEDBACK_S = 0.25, 5.0  # a lower one is too coarse to prefer to a shorter launch's end
 
 # The budget.
 AIM = 0.99  # of the limit
@@ -73,6 +74,9 @@ CHECK_SHARE, GOOD_ERROR = 0.01, 0.004  # the share of the time at stock, at this
 LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.005, 0.01  # under a limit, a change that hides must be found soon
 HIDDEN_CHANGE, HIDDEN_S = 0.1, 0.1  # a check is due when a change of this size could have cost this much unseen
 FIRST_CHECK_SHARE = 0.04  # while the comparison is only remembered
+VAGUE_ERROR = 0.025  # of a comparison's time; a greater one calls for sooner checks, and then for longer ones
+VAGUE_CHECK_SHARE, FIRST_VISITS = 0.06, 3
+NO_SURER, MOST_CHECK_LENGTHS = 0.8, 4  # a check that leaves this much of the error is followed by a longer one
 CHECKS_APART = 4  # times their length, at least
 SURE_DEVIATIONS = 1.5  # a saving that is no more than this many errors gets the most checks
 CHECK_COST = 0.003  # of the cost at stock: the most that checks may forgo

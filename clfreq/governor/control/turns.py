@@ -138,8 +138,9 @@ class Turns:
 
 
 def _feedback(workload: Workload, launch_s: float | None) -> Feedback:
-    shows_in_memory = workload.record.memory_utilisation >= LEAST_MEMORY_UTILISATION
-    if shows_in_memory and (launch_s or math.inf) >= tuning.MEMORY_FEEDBACK_S:
+    utilisation = workload.record.memory_utilisation
+    from_s = tuning.MEMORY_FEEDBACK_S if utilisation >= tuning.SHARP_UTILISATION else tuning.FAINT_FEEDBACK_S
+    if utilisation >= LEAST_MEMORY_UTILISATION and (launch_s or math.inf) >= from_s:
         return Feedback.BY_MEMORY
     if launch_s is None:
         return Feedback.PROMPT if workload.record.speeds.weights else Feedback.MAYBE_NEVER

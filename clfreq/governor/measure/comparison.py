@@ -120,7 +120,8 @@ class Comparer:
         spent, at_stock = self.spent[setting], self.spent.get(STOCK)
         if not ratios or len(ratios) < len(main) or not at_stock or not spent.busy_s or not at_stock.busy_s:
             return None
-        slowest, wall_s = max(ratios), spent.busy_s + spent.gaps_s
+        slowest = max(ratios, key=lambda ratio: ratio.value * (1 - ratio.error))  # and not merely the noisiest
+        wall_s = spent.busy_s + spent.gaps_s
         # A host's load changes in ways that a few visits to stock can miss.
         chance = max(self._gaps_in_doubt(spent), self._gaps_in_doubt(at_stock))
         error = math.hypot(slowest.error * (1 + 1 / max(self.stock_visits, 1)), chance)
