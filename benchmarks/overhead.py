@@ -119,9 +119,11 @@ def start_up() -> None:
 def helpers(installed: list[str]) -> None:
     with serving(installed) as process:
         found = {"application": Path(f"/proc/{process.pid}"), **helper_processes()}
-        before = cpu_s(found["governor"])
-        paced_s = sum(order(process, "p") * 20000 / 1e6 for _ in range(5))
-        print(f"governor's CPU at 10,000 launches a second: {(cpu_s(found['governor']) - before) / paced_s:.1%}")
+        for label, rounds in (("the first 10 s", 5), ("the next 50 s", 25)):
+            before = cpu_s(found["governor"])
+            paced_s = sum(order(process, "p") * 20000 / 1e6 for _ in range(rounds))
+            share = (cpu_s(found["governor"]) - before) / paced_s
+            print(f"governor's CPU at 10,000 launches a second, over {label}: {share:.1%}")
         for label in ("after one million launches", "after two million"):
             for _ in range(1_000_000 // BATCH):
                 order(process, "l")
