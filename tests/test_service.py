@@ -15,9 +15,9 @@ import pytest
 from cluster.machine import AT_900, NOBODY, Service, as_user, holding, needs_root, public, scratch
 from support import CLFREQ, ROOT, eventually, run
 
-from clfreq.governor.host import is_stopped
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
+from clfreq.governor.host import is_stopped
 from clfreq.gpu import open_gpus
 from clfreq.keeper.client import KeeperClient
 from clfreq.keeper.porters import THREADS_PER_USER

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 ROOT = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
 # The helper runs this very copy of clfreq, and nothing else in the folder around it hides a standard module.
@@ -38,6 +38,20 @@ def governor_script(folder: str | None = None) -> str:
     close = "import os; os.closerange(4, os.sysconf('SC_OPEN_MAX')); "
     move = f"cd {shlex.quote(folder)}; " if folder else ""
     return f"{move}{variables} {shlex.join(command('clfreq.governor.server', close))} &"
+
+
+def start_governor(listener_fd: int, env: Mapping[str, str]) -> None:
+    """In a session of its own, which ``os.posix_spawn`` cannot give on a Python that was built as conda's is."""
+    import subprocess
+
+    subprocess.run(
+        ["/bin/sh", "-c", f"exec 3<&0 </dev/null; {governor_script()}"],
+        stdin=listener_fd,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=env,
+        start_new_session=True,
+    )
 
 
 def detach(module: str, arguments: Sequence[object], keep_fds: Sequence[int]) -> None:

@@ -150,11 +150,7 @@ class Wrapper:
         self.governor, self._heard_s = hello.connect(self.env[jobs.VARIABLE]), time.monotonic()
         self.governor.sendall(hello.WRAPPER)
         with self._listener, contextlib.suppress(OSError):  # whoever has connected then finds that the governor is gone
-            self._listener.set_inheritable(True)
-            files: list[Any] = [(os.POSIX_SPAWN_DUP2, self._listener.fileno(), 3)]
-            files += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
-            shell = ["sh", "-c", spawn.governor_script()]
-            os.waitpid(os.posix_spawn("/bin/sh", shell, self.env, file_actions=files, setsid=True, setsigmask=()), 0)
+            spawn.start_governor(self._listener.fileno(), self.env)
         return self.governor
 
     def _hear(self, source: socket.socket) -> socket.socket | None:
