@@ -79,10 +79,16 @@ def test_a_phase_is_remembered():
     assert "remembered" in second.report["phases"][0]["reason"] and second.saving > first.saving
 
 
-def test_under_a_limit_one_launch_at_stock_confirms_what_was_remembered():
+def test_under_a_limit_the_first_launch_confirms_what_was_remembered():
     second = Played(loop(30, (MEMORY, 1.3)), BALANCED).again()
-    left_s, setting = second.history[0]
-    assert 1.25 < left_s < 1.4 and setting.core_mhz < 1100
+    assert min(at_s for at_s, setting in second.history if setting and setting.core_mhz < 1100) < 1.5
+    assert second.excess <= 0
+
+
+def test_power_is_still_measured_after_the_counters_moves_are_sought_again():
+    turns = [one for app, s in ((COMPUTE, 20), (MEMORY, 10)) for one in lasting([shapes.call(app, 0.002)], s)]
+    measured = Played(serial(WORLD, turns)).report["phases"][1]["measured"]
+    assert measured["energy"] < 0.9
 
 
 def test_a_profile_that_no_longer_matches_is_relearned():

@@ -38,6 +38,12 @@ def test_time_saved_up_before_a_pause_is_not_spent_after_it():
     assert outcome.ends_s[1] - outcome.starts_s[1] < 5 * 1.05 + 0.1
 
 
+def test_brief_bursts_do_not_each_overdraw_the_limit():
+    saving_up = Burst([lasting([shapes.call(MEMORY, 0.1)], 20)])
+    brief = Burst([lasting([shapes.call(COMPUTE, 0.01)], 0.6)], host_s=2)
+    assert Played(Program(WORLD, [[saving_up, *[brief] * 12]]), BALANCED).excess <= 0
+
+
 @pytest.mark.parametrize("side_by_side", [False, True])
 def test_two_queues_that_are_joined(side_by_side):
     queues = [[Loop([shapes.call(MEMORY, 0.34)])], lasting([shapes.call(COMPUTE, 0.0005)], 0.34)]
@@ -105,7 +111,7 @@ def test_for_any_stream_and_any_curves_the_limit_holds_and_the_lease_ends(seed):
     program = replace(program, ranks=[[*bursts, idle] for bursts in program.ranks])
     limit, limit_on = random.choice([0.02, 0.05, 0.15]), random.choice(["wall", "wall", "gpu"])
     played = Played(program, Policy("balanced", limit), random.choice([0.005, 0.05, 0.2]), seed, limit_on=limit_on)
-    assert played.truth.excess(limit, limit_on) <= 1.5 * POINT  # what a few seconds of readings can be off by
+    assert played.truth.excess(limit, limit_on) <= POINT
     idle_from_s = played.run.outcome.ends_s[-2] + 1
     for gpu in played.run.outcome.gpus:
         changes = [(at_s, setting) for at_s, setting in gpu.history if at_s < played.run.outcome.starts_s[-1]]

@@ -66,7 +66,7 @@ class Budget:
         self.since_pause_s = 0.0
         self.on_gpu_alone, self._meter = on_gpu_alone, meter
         self._overdraft_s = tuning.OVERDRAFT_S * (tuning.COUPLED_SHARE if is_coupled else 1) if limit else 0.0
-        # A pause voids what was saved up, but not a debt, so the lesser of the two counts.
+        # A pause voids what was saved up, but not a debt. A later measurement may reveal one, so the lesser counts.
         self._whole_run, self._since_pause = Balance(Account(self._value)), Balance(Account(self._value))
 
     def _earned_s(self, busy_s: float, time: float) -> float:
@@ -109,7 +109,9 @@ class Budget:
                 case Delayed(lost_s):
                     self._add(-lost_s * (1 + self.limit))
                 case Paused() | Configured():
-                    self._since_pause, self.since_pause_s = Balance(Account(self._value)), 0.0
+                    self.since_pause_s = 0.0
+                    if self._since_pause.total_s > 0:
+                        self._since_pause = Balance(Account(self._value))
 
     def _add(self, seconds: float) -> None:
         self._whole_run.sure_s += seconds

@@ -15,6 +15,7 @@ POLL_S = shim.POLL_NS / 1e9
 POLLING_ERROR_S = POLL_S / math.sqrt(6)  # of a duration between two stamps
 LEAST_S = 5e-6  # that any launch is taken to last
 TIMEABLE_S = 1e-4  # a shorter launch is lost in its own overhead, and in the polling
+TIMEABLE_SHARE = 0.7  # so is one that takes less of the time between looks, which a busy host draws out
 LONG_S = 0.05  # the energy counter can tell a launch of this length from its neighbours
 LONG_FROM, SHORT_FROM = 3.0, 0.5  # times LONG_S; in between a launch stays what it was, whatever the clocks do to it
 RECENT_WATCHES = 64
@@ -47,6 +48,9 @@ class Mean:
     def add(self, seconds: float, count: float = 1) -> None:
         self.total_s += seconds
         self.count += count
+
+    def halved(self) -> Mean:
+        return Mean(self.total_s / 2, self.count / 2)
 
 
 @dataclass
@@ -81,17 +85,23 @@ class Launch:
     overlapped: Mean = field(default_factory=Mean)  # watched, in company
     in_runs: Mean = field(default_factory=Mean)  # its share of a busy queue that had the GPU to itself
     _recent: Mean = field(default_factory=Mean)
+    _between_looks: Mean = field(default_factory=Mean)  # a launch that is seen at all seems to last at least this long
 
     def watched(self, took_s: float) -> None:
         low_s, high_s = sorted((took_s, self.recent_s))
         if high_s > JUMP * low_s + JUMP_S:
-            self._recent = Mean()
+            self._recent, self._between_looks = Mean(), Mean()
         elif self._recent.count >= RECENT_WATCHES:
-            self._recent = Mean(self._recent.total_s / 2, self._recent.count / 2)
+            self._recent, self._between_looks = self._recent.halved(), self._between_looks.halved()
         self._recent.add(took_s)
+        self._between_looks.add(took_s**2, abs(took_s))
         self.recent_s = max(self._recent.mean_s, LEAST_S)
         if self.is_long is None or not SHORT_FROM * LONG_S < self.recent_s < LONG_FROM * LONG_S:
             self.is_long = self.is_gated or self.recent_s >= LONG_S
+
+    @property
+    def timeable_from_s(self) -> float:
+        return max(TIMEABLE_S, TIMEABLE_SHARE * (self._between_looks.mean_s - 2 * POLL_S))
 
     @property
     def duration_s(self) -> float:

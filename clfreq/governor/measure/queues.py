@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from clfreq.governor.measure.events import Finished
-from clfreq.governor.measure.launches import LONG_S, TIMEABLE_S, Launch, Pace
+from clfreq.governor.measure.launches import LONG_S, Launch, Pace
 from clfreq.wire import shim
 
 Counts = Sequence[tuple[Launch, int]]
@@ -154,7 +154,7 @@ class Queues:
 
     def _stretch(self, event: Finished, previous_end_s: float, counts: Counts, end_s: float, has_bag: bool) -> Stretch:
         """That of some launches which were over at ``end_s``, on a queue that had got to ``previous_end_s``."""
-        queue, launches = (event.process, event.queue), sum(number for _, number in counts)
+        queue = event.process, event.queue
         never_ran_dry = event.queued_s <= previous_end_s <= end_s
         if never_ran_dry and (has_bag or event.start_s - previous_end_s < SEAM_S):
             return Stretch(queue, previous_end_s, end_s, counts, is_run=True)
@@ -162,7 +162,7 @@ class Queues:
             return Stretch(queue, event.start_s, end_s, counts)
         # The host fed the queue at its own pace, so there are gaps that nobody saw.
         work_s, start_s = _work_s(counts), min(previous_end_s, end_s)
-        is_timeable = work_s >= TIMEABLE_S * launches
+        is_timeable = work_s >= sum(number * launch.timeable_from_s for launch, number in counts)
         work_s *= self._pace.factor if is_timeable else 1
         if (
             event.queued_s - previous_end_s > UNWATCHED_S + SPAN_GAP_S

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.clock_space import STOCK
-from clfreq.governor.measure.launches import LEAST_S, POLLING_ERROR_S, TIMEABLE_S, Kind, Launch
+from clfreq.governor.measure.launches import LEAST_S, POLLING_ERROR_S, Kind, Launch
 from clfreq.governor.measure.queues import QueueId, Span, Stretch
 from clfreq.governor.measure.rates import Noise, Rates, Reading
 from clfreq.governor.measure.timeline import STALL_S, Part, Timeline
@@ -189,7 +189,7 @@ class Speeds:
             self.launches.add(work, stretch.busy_s, parts)
         elif stretch.hides_gaps:
             self.hiding_gaps_s += stretch.busy_s
-        elif watched and watched.recent_s >= TIMEABLE_S:
+        elif watched and watched.recent_s >= watched.timeable_from_s:
             own = self._timeline.split(stretch.end_s - max(stretch.watched_s, 0), stretch.end_s)
             self.launches.add(Work(1, self.weights[watched].each_s), stretch.watched_s * stretch.own_share, own)
 
