@@ -87,6 +87,8 @@ class Phases:
     def add(self, span: Span) -> None:
         held = self._held
         held.append(span)
+        if len({stretch.queue for stretch in span.stretches}) > 1:  # the end of one queue's round is no new phase
+            self.view_s = min(max(self.view_s, _length_s(span)), LONGEST_VIEW_S)
         self.held_back_s += _length_s(span)
         self._lasted_s += _length_s(span)
         if self.held_back_s >= self.view_s / 2 or len(held) > MAX_HELD:
