@@ -41,7 +41,7 @@ def _choice(workload: Workload, gpu: GovernedGpu, settings: Settings) -> tuple[C
         spent_s = {setting: record.spent[setting].busy_s if setting in record.spent else 0 for setting in choices}
         longest = max(reversed(choices), key=spent_s.__getitem__)
         return longest, choices[longest]
-    setting = policy_choice(record, record.estimate.curve(False), settings)
+    setting = policy_choice(record, record.estimate.curve(on_gpu_alone=settings.limit_on == "gpu"), settings)
     if not workload.away_s and not is_in_control:
         return setting, Reason.NOT_CONTROLLED if settings.mode == "control" else Reason.OBSERVING
     if settings.clocks:
@@ -56,10 +56,12 @@ def _measured(record: Record, setting: Clocks) -> Entry:
     found, stock_w = record.comparisons.get(setting), record.stock_w
     if setting == STOCK and record.has_measured(STOCK):
         figures |= {"speedup": 1.0, "energy": 1.0, "power_w": stock_w.value} if stock_w else {"speedup": 1.0}
-    elif found and found.felt.error < COMPARED:
-        figures["speedup"] = 1 / (found.work if found.work and found.work.error < COMPARED else found.felt).value
+    elif found and found.wall_time.error < COMPARED:
+        figures["speedup"] = (
+            1 / (found.gpu_time if found.gpu_time and found.gpu_time.error < COMPARED else found.wall_time).value
+        )
         if found.energy and found.energy.error < 2 * COMPARED and stock_w:
-            power_w = stock_w.value * found.energy.value / found.felt.value
+            power_w = stock_w.value * found.energy.value / found.wall_time.value
             figures |= {"energy": found.energy.value, "power_w": power_w}
     return figures
 
@@ -83,7 +85,7 @@ def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_cur
         return {**unknown, "stock": estimate.stock._asdict(), "reason": "unknown: see the notes"}
     setting, reason = _choice(workload, gpu, settings)
     chosen = estimate.space.place(setting, estimate.stock)
-    curve, prior = (with_host(one, record, settings.host_w) for one in (estimate.curve(False), estimate.prior()))
+    curve, prior = (with_host(one, record, settings.host_w) for one in (estimate.curve(), estimate.prior()))
     energy, spread = float(curve.energy[chosen]), math.exp(INTERVAL_90 * float(curve.energy_sd[chosen]))
     measured = _measured(record, setting)
     return {
@@ -105,7 +107,9 @@ def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_cur
     }
 
 
-def _kernel(total: KernelTotal, homes: dict[Kind, Workload], phases: dict[Workload, int], decide: Decide) -> Entry:
+def _kernel(
+    total: KernelTotal, main_workloads: dict[Kind, Workload], phases: dict[Workload, int], decide: Decide
+) -> Entry:
     kernel = total.program.kernel(total.name)
     entry: Entry = {
         "name": total.name,
@@ -120,7 +124,7 @@ def _kernel(total: KernelTotal, homes: dict[Kind, Workload], phases: dict[Worklo
         "reason": "no GPU",
     }
     if total.gpu and total.launch:
-        workload = homes.get(total.launch.kind) or total.gpu.loop.meter.on_its_own(total.launch)
+        workload = main_workloads.get(total.launch.kind) or total.gpu.loop.meter.on_its_own(total.launch)
         entry |= decide(workload, total.gpu, total.settings)
         entry["phase"] = phases.get(workload)
     if total.busy_s:
@@ -162,7 +166,7 @@ def _gpu(gpu: GovernedGpu, now_s: float) -> Entry:
     }
 
 
-def _homes(workloads: list[Workload]) -> dict[Kind, Workload]:
+def _main_workloads(workloads: list[Workload]) -> dict[Kind, Workload]:
     """Where each kind spent most of its time."""
     most: dict[Kind, tuple[float, Workload]] = {}
     for workload in workloads:
@@ -175,7 +179,7 @@ def _homes(workloads: list[Workload]) -> dict[Kind, Workload]:
 
 def summarise(job: Job, now_s: float) -> Entry:
     totals, gpus, settings = list(job.kernel_totals().values()), job.gpus.values(), job.settings
-    homes = _homes([workload for gpu in gpus for workload in gpu.loop.meter.workloads])
+    main_workloads = _main_workloads([workload for gpu in gpus for workload in gpu.loop.meter.workloads])
     phases = [(gpu, phase) for gpu in gpus for phase in gpu.loop.meter.phases.known if phase.busy_s]
     numbers = {phase: number for number, (_, phase) in enumerate(phases)}
     busiest = {id(total) for total in sorted(totals, key=lambda total: -total.busy_s)[:KERNELS_WITH_CURVES]}
@@ -192,7 +196,7 @@ def summarise(job: Job, now_s: float) -> Entry:
         "switches": sum(gpu.loop.meter.timeline.switches for gpu in gpus),
         "gpus": [_gpu(gpu, now_s) for gpu in gpus],
         "kernels": [
-            _kernel(one, homes, numbers, with_curve if id(one) in busiest else without_curve) for one in totals
+            _kernel(one, main_workloads, numbers, with_curve if id(one) in busiest else without_curve) for one in totals
         ],
         "phases": [
             {

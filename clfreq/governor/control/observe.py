@@ -28,5 +28,6 @@ class Observe:
             return Decision(NO_LEASE, Reason.STARTING, wake_s)
         if (estimate := workload.record.estimate) is not self._advised_on:
             self._advised_on = estimate
-            self._advice = policy_choice(workload.record, estimate.curve(False), self._settings)
+            curve = estimate.curve(on_gpu_alone=self._settings.limit_on == "gpu")
+            self._advice = policy_choice(workload.record, curve, self._settings)
         return Decision(NO_LEASE, Reason.OBSERVING, wake_s, (workload,), self._advice, nap_s=nap_s(self._meter))

@@ -20,7 +20,7 @@ DISAGREE_DEVIATIONS, DISAGREE = 2.5, 0.005  # two signals disagree if they diffe
 SURER = 0.7  # progress replaces a signal that agrees with it only if its error is this much smaller
 TELLS_QUEUES_APART = 0.02  # an error of progress below this
 FINE_GAP_S = 0.02  # a reading holds so many shorter gaps that its noise shows them
-LEAST_FELT, MOST_FELT = 0.7, 20.0  # beyond these, progress shows something other than the clocks
+LEAST_WALL_TIME, MOST_WALL_TIME = 0.7, 20.0  # beyond these, progress shows something other than the clocks
 PACED_AFTER_VISITS = 3  # to stock, before progress is believed to say that slower launches cost less than they seem to
 
 
@@ -46,13 +46,13 @@ class Comparison:
     """Ratios to stock, for the same work."""
 
     signal: Signal
-    felt: Ratio  # the GPU's time, over that time less what the program lost by it; a delay may hide in a gap
-    work: Ratio | None  # of the GPU's time
+    wall_time: Ratio  # as the program feels it, since a delay may hide in a gap; for each second of the GPU's work
+    gpu_time: Ratio | None
     energy: Ratio | None  # short gaps included
     used_w: float = 0.0  # joules for each busy second at this setting, with its short gaps
 
     def time(self, on_gpu_alone: bool) -> Ratio | None:
-        return self.work if on_gpu_alone else self.felt
+        return self.gpu_time if on_gpu_alone else self.wall_time
 
 
 def disagree(one: Ratio, other: Ratio) -> bool:
@@ -81,27 +81,27 @@ class Comparer:
         tells_the_same = by_work and not has_gaps and len(self.speeds.active_queues) == 1
         if self.is_coupled or tells_the_same:
             return by_work
-        by_progress = self._by_progress(setting, by_work.work if by_work else None)
+        by_progress = self._by_progress(setting, by_work.gpu_time if by_work else None)
         if not by_work or not by_progress:
             return by_work or by_progress
-        is_slower = by_progress.felt.value > by_work.felt.value
-        if disagree(by_work.felt, by_progress.felt):
+        is_slower = by_progress.wall_time.value > by_work.wall_time.value
+        if disagree(by_work.wall_time, by_progress.wall_time):
             return by_progress if is_slower or self.stock_visits >= PACED_AFTER_VISITS else by_work
-        if is_slower and len(self.speeds.active_queues) > 1 and by_progress.felt.error < TELLS_QUEUES_APART:
+        if is_slower and len(self.speeds.active_queues) > 1 and by_progress.wall_time.error < TELLS_QUEUES_APART:
             return by_progress  # launches give only the queues' average
-        return by_progress if by_progress.felt.error < SURER * by_work.felt.error else by_work
+        return by_progress if by_progress.wall_time.error < SURER * by_work.wall_time.error else by_work
 
     def _by_work(self, setting: Clocks) -> Comparison | None:
         """The gaps are taken to stay as long as they are."""
-        signal, work = Signal.LAUNCHES, self.speeds.launches.rates.ratio({STOCK: 1}, {setting: 1})
+        signal, gpu_time = Signal.LAUNCHES, self.speeds.launches.rates.ratio({STOCK: 1}, {setting: 1})
         by_memory = self._by_memory(setting)
-        if by_memory and (not work or (by_memory.error < work.error and not disagree(by_memory, work))):
-            signal, work = Signal.MEMORY, by_memory
-        if not work:
+        if by_memory and (not gpu_time or (by_memory.error < gpu_time.error and not disagree(by_memory, gpu_time))):
+            signal, gpu_time = Signal.MEMORY, by_memory
+        if not gpu_time:
             return None
-        there, at_stock = self._mixture(setting, 1, self.awake_share / work.value), self._at_stock()
+        there, at_stock = self._mixture(setting, 1, self.awake_share / gpu_time.value), self._at_stock()
         return Comparison(
-            signal, work, work, _product(self.watts.ratio(there, at_stock), work), self.watts.value(there)
+            signal, gpu_time, gpu_time, _product(self.watts.ratio(there, at_stock), gpu_time), self.watts.value(there)
         )
 
     def _by_memory(self, setting: Clocks) -> Ratio | None:
@@ -111,7 +111,7 @@ class Comparer:
         strays = max(MEMORY_ERROR, MEMORY_STEP / memory.value({setting: 1}))
         return Ratio(ratio.value, math.hypot(ratio.error, strays))
 
-    def _by_progress(self, setting: Clocks, work: Ratio | None) -> Comparison | None:
+    def _by_progress(self, setting: Clocks, gpu_time: Ratio | None) -> Comparison | None:
         """The job is as slow as its slowest queue, and takes energy as its average one."""
         gauges = self.speeds.active_queues
         total_s = sum(gauge.work_s for gauge in gauges)
@@ -128,13 +128,16 @@ class Comparer:
         mean = sum(ratio.value * gauge.work_s for ratio, gauge in zip(ratios, main, strict=True))
         mean /= sum(gauge.work_s for gauge in main)
         lost_s = wall_s * (1 - 1 / slowest.value)
-        felt = max(1 / max(1 - lost_s / spent.busy_s, 1 / MOST_FELT), min(work.value, 1) if work else LEAST_FELT)
-        felt_ratio = Ratio(felt, error * felt * wall_s / spent.busy_s / slowest.value)
-        if work and felt > work.value and disagree(felt_ratio, work):  # the program cannot lose more than the GPU does
-            work = felt_ratio
+        wall_time = max(
+            1 / max(1 - lost_s / spent.busy_s, 1 / MOST_WALL_TIME),
+            min(gpu_time.value, 1) if gpu_time else LEAST_WALL_TIME,
+        )
+        wall_ratio = Ratio(wall_time, error * wall_time * wall_s / spent.busy_s / slowest.value)
+        if gpu_time and wall_time > gpu_time.value and disagree(wall_ratio, gpu_time):
+            gpu_time = wall_ratio  # the program cannot lose more than the GPU does
         power = self.watts.ratio(self._as_spent(setting, spent), self._as_spent(STOCK, at_stock))
         used_w = self.watts.value(self._mixture(setting, 1, spent.awake_s / spent.busy_s))
-        return Comparison(Signal.PROGRESS, felt_ratio, work, _product(power, Ratio(mean, error)), used_w)
+        return Comparison(Signal.PROGRESS, wall_ratio, gpu_time, _product(power, Ratio(mean, error)), used_w)
 
     def _gaps_in_doubt(self, spent: Spent) -> float:
         """The share of the time. One long gap more or less is chance, and each interruption may have hidden one."""
@@ -171,6 +174,6 @@ def _pooled(one: Ratio | None, other: Ratio | None) -> Ratio | None:
 
 
 def pool(measured: Comparison, remembered: Comparison) -> Comparison:
-    felt = _pooled(measured.felt, remembered.felt) or measured.felt
-    work = felt if measured.work == measured.felt else measured.work
-    return replace(measured, felt=felt, work=work, energy=_pooled(measured.energy, remembered.energy))
+    wall_time = _pooled(measured.wall_time, remembered.wall_time) or measured.wall_time
+    gpu_time = wall_time if measured.gpu_time == measured.wall_time else measured.gpu_time
+    return replace(measured, wall_time=wall_time, gpu_time=gpu_time, energy=_pooled(measured.energy, remembered.energy))

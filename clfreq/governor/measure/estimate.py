@@ -73,7 +73,7 @@ class Estimate:
         """Before any reading."""
         return self.space.predict(self.evidence, self.stock)
 
-    def curve(self, on_gpu_alone: bool) -> Curve:
+    def curve(self, on_gpu_alone: bool = False) -> Curve:
         if on_gpu_alone not in self._curves:
             self._curves[on_gpu_alone] = self._fit(on_gpu_alone)
         return self._curves[on_gpu_alone]

@@ -15,7 +15,7 @@ from clfreq.governor.measure.power import ASLEEP, AWAKE_S, Counter, Power, idle_
 from clfreq.governor.measure.profile import Learned, Profile
 from clfreq.governor.measure.queues import LATENCY_S, Queues, Span, Stretch
 from clfreq.governor.measure.rates import Reading
-from clfreq.governor.measure.record import Record, Shared
+from clfreq.governor.measure.record import GpuState, Record
 from clfreq.governor.measure.savings import Savings, stock_power_w
 from clfreq.governor.measure.timeline import STALL_S, Timeline
 from clfreq.governor.measure.turn_history import TurnHistory
@@ -66,10 +66,10 @@ class Meter:
     def __init__(self, space: ClockSpace) -> None:
         self.space = space
         self.timeline, self.counter, self.history = Timeline(), Counter(), TurnHistory()
-        self._shared = Shared(space, self.timeline, Power())
-        self.phases = Phases(self._shared, self._book)
+        self._gpu = GpuState(space, self.timeline, Power())
+        self.phases = Phases(self._gpu, self._book)
         self.kernels: dict[Kind, Workload] = {}  # the long ones, the latest last
-        self.savings = Savings(self._shared.power.watts)
+        self.savings = Savings(self._gpu.power.watts)
         self.launches: dict[int, dict[int, Launch]] = {}  # by process and slot
         self.workload: Workload | None = None  # whose turn it is
         self.running: Running | None = None
@@ -101,7 +101,7 @@ class Meter:
 
     def on_its_own(self, launch: Launch) -> Workload:
         """For a launch that has had no time booked. The meter does not keep it."""
-        return Workload(self._shared, {launch: launch.recent_s}, is_phase=False)
+        return Workload(self._gpu, {launch: launch.recent_s}, is_phase=False)
 
     def take(self, now_s: float, news: Iterable[events.Event]) -> list[Booking]:
         """Returns the time that has been accounted for since the last call."""
@@ -118,7 +118,7 @@ class Meter:
         self._catch_up(now_s, must_flush)
         for reading in readings:
             self._sampled(now_s, reading) if isinstance(reading, events.Sampled) else self._counted(reading)
-        if self._shared.power.solve(self._booked_until_s) and self._booked:
+        if self._gpu.power.solve(self._booked_until_s) and self._booked:
             record, setting = self._booked
             if not record.has_measured(setting):
                 record.compare()
@@ -161,7 +161,7 @@ class Meter:
             case events.Refused():
                 self.timeline.switched(event.at_s, event.at_s, STOCK)
             case events.Configured():
-                self._shared.is_coupled |= event.is_coupled
+                self._gpu.is_coupled |= event.is_coupled
 
     # Launches and their kinds.
 
@@ -249,7 +249,7 @@ class Meter:
     def _counted(self, event: events.Counted) -> None:
         steady_s = event.at_s - max(self._turn_began_s, self.timeline.changed_s)
         if window := self.counter.reading(event.at_s, event.energy_j, STEADY_PERIODS if steady_s > STEADY_S else 1):
-            self._shared.power.counted(window)
+            self._gpu.power.counted(window)
         if not (self.running and self.workload) or self.timeline.is_settling or self.is_shared:
             return
         shown_s = event.at_s - max(self.running.start_s, self.timeline.changed_s)
@@ -264,7 +264,7 @@ class Meter:
     # Booking time.
 
     def _book(self, workload: Workload, span: Span) -> None:
-        record, power = workload.record, self._shared.power
+        record, power = workload.record, self._gpu.power
         self._book_gap(span.start_s, record)
         is_alone = not self.is_shared and span.start_s > self._shared_until_s
         load = min(span.busy_s / (span.end_s - span.start_s), 1) if span.end_s > span.start_s else 1.0
@@ -330,7 +330,7 @@ class Meter:
         for setting, start_s, end_s in self.timeline.split(from_s, until_s):
             shares = at_stock if setting == STOCK else idle_shares(setting, table, 1)
             if from_s > self._shared_until_s:
-                self._shared.power.stayed(start_s, end_s, shares)
+                self._gpu.power.stayed(start_s, end_s, shares)
             if setting != STOCK and not is_compared:
                 self.savings.idled(end_s - start_s, shares, at_stock)
 

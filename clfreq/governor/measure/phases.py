@@ -12,7 +12,7 @@ from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.launches import Kind, Launch
 from clfreq.governor.measure.profile import Learned
 from clfreq.governor.measure.queues import Span
-from clfreq.governor.measure.record import Shared
+from clfreq.governor.measure.record import GpuState
 from clfreq.governor.measure.workload import Mix, Workload, mix_of
 
 SHORTEST_VIEW_S, LONGEST_VIEW_S = 0.06, 2.0  # the recent work that is compared with the phase
@@ -67,12 +67,12 @@ def _length_s(span: Span) -> float:
 class Phases:
     """Holds the latest spans back until it knows which phase they belong to, then hands them to ``book``."""
 
-    def __init__(self, shared: Shared, book: Callable[[Workload, Span], None]) -> None:
+    def __init__(self, gpu: GpuState, book: Callable[[Workload, Span], None]) -> None:
         self.known: list[Workload] = []
         self.current: Workload | None = None
         self.view_s = SHORTEST_VIEW_S
         self.held_back_s = 0.0
-        self._shared, self._book = shared, book
+        self._gpu, self._book = gpu, book
         self._held: deque[Span] = deque()
         self._lasted_s = 0.0  # the current phase
         self._measured_on: dict[Workload, Anchor] = {}
@@ -185,7 +185,7 @@ class Phases:
         self.current = min(self.known, key=lambda phase: _distance(shares, _shares(phase.mix)), default=None)
         if self.current and _distance(shares, _shares(self.current.mix)) < ALIKE:
             return
-        self.current = Workload(self._shared, _seconds(self._held), is_phase=True)
+        self.current = Workload(self._gpu, _seconds(self._held), is_phase=True)
         self._recall(self.current, shares)
         if len(self.known) >= MAX_PHASES:
             least = min(self.known[: MAX_PHASES // 2], key=lambda phase: phase.busy_s)  # the new have had no chance

@@ -62,6 +62,6 @@ class Recollection:
         for setting, then in self.comparisons.items():
             for other, now in measured.items():
                 is_higher = other.core_mhz >= setting.core_mhz and other.mem_mhz >= setting.mem_mhz
-                is_slower = is_higher and now.felt.value > then.felt.value + SAME_DURATION
-                if (other == setting or is_slower) and disagree(now.felt, then.felt):
+                is_slower = is_higher and now.wall_time.value > then.wall_time.value + SAME_DURATION
+                if (other == setting or is_slower) and disagree(now.wall_time, then.wall_time):
                     self.trust = Trust.REFUTED

@@ -36,7 +36,7 @@ WELL_MEASURED = 0.02  # a setting that is measured this well is not given the be
 
 
 @dataclass
-class Shared:
+class GpuState:
     """What the records of one GPU have in common."""
 
     space: ClockSpace
@@ -47,9 +47,9 @@ class Shared:
 
 
 class Record:
-    def __init__(self, shared: Shared, example: Mapping[Launch, float], stock: Clocks | None = None) -> None:
+    def __init__(self, gpu: GpuState, example: Mapping[Launch, float], stock: Clocks | None = None) -> None:
         """``example`` is the seconds of each launch in a first span."""
-        self.speeds = Speeds(shared.timeline)
+        self.speeds = Speeds(gpu.timeline)
         self.spent: dict[Clocks, Spent] = {}
         self.reached_mhz: dict[Clocks, float] = {}
         self.measured: dict[Clocks, Comparison] = {}  # in this run
@@ -59,18 +59,18 @@ class Record:
         self.unchecked_s = 0.0  # the same, between the last two visits
         self.busy_s = self.gaps_s = self.longest_gap_s = 0.0
         self.memory_utilisation = 0.0
-        self._shared, self._example, self._stock = shared, dict(example), stock
+        self._gpu, self._example, self._stock = gpu, dict(example), stock
         self._visit_s = 0.0
         self._unverified_s: dict[Clocks, float] = {}  # at settings that are new since the last visit to stock
         self._compared_s: dict[Clocks, float] = {}
         self._grown: list[Clocks] = []  # before the last comparison
         self._recollection: Recollection | None = None
         self._longest: dict[bool, Floats] = {}
-        self.estimate = Estimate(shared.space, self.stock, blend(self.shares()))
+        self.estimate = Estimate(gpu.space, self.stock, blend(self.shares()))
 
     @property
     def stock(self) -> Clocks:
-        return self._stock or self._shared.space.stock
+        return self._stock or self._gpu.space.stock
 
     @property
     def trust(self) -> Trust | None:
@@ -107,8 +107,8 @@ class Record:
         """Of the GPU's work: as measured, else as the model has it."""
         if setting == STOCK:
             return 1.0
-        if (measured := self.measured.get(setting)) and measured.felt.error < USABLE_ERROR:
-            return 1 / (measured.work or measured.felt).value
+        if (measured := self.measured.get(setting)) and measured.wall_time.error < USABLE_ERROR:
+            return 1 / (measured.gpu_time or measured.wall_time).value
         return 1 / self.estimate.ratios(setting)[0].value
 
     def stock_s(self, launch: Launch) -> float | None:
@@ -137,7 +137,7 @@ class Record:
     def longest_times(self, on_gpu_alone: bool) -> Floats:
         """For each pair, the most that its time against stock can be, by measurements and no model."""
         if on_gpu_alone not in self._longest:
-            space = self._shared.space
+            space = self._gpu.space
             trusted = self.comparisons if self.trust is Trust.CONFIRMED else self.measured
             times = {at: time for at, one in trusted.items() if (time := one.time(on_gpu_alone))}
             longest, shortest = space.longest_times(self.stock).copy(), space.shortest_times(self.stock)
@@ -156,19 +156,19 @@ class Record:
 
         A setting that is close to a proven one, or as slow as its clocks can make it, leaves little room for that.
         """
-        space, loss_s = self._shared.space, 0.0
-        proven = {at: one.felt.value for at, one in self.measured.items() if at not in self._unverified_s}
-        proven |= {at: one.felt.value for at, one in self.remembered.items()} | {self.stock: 1.0}
+        space, loss_s = self._gpu.space, 0.0
+        proven = {at: one.wall_time.value for at, one in self.measured.items() if at not in self._unverified_s}
+        proven |= {at: one.wall_time.value for at, one in self.remembered.items()} | {self.stock: 1.0}
         for setting in self._unverified_s.keys() & self.measured.keys():
             place = space.place(setting, self.stock)
             longest = min(time * space.longest_times(at).item(place) for at, time in proven.items())
-            room = longest / self.measured[setting].felt.value - 1
+            room = longest / self.measured[setting].wall_time.value - 1
             loss_s += self._unverified_s[setting] * min(max(room, 0), change)
         return loss_s
 
     def reachable(self) -> Mask:
         """A clock that a power cap or the driver did not let the GPU reach is not asked for again."""
-        space = self._shared.space
+        space = self._gpu.space
         allowed, (cores, memories) = space.allowed.copy(), grid(space.table).T
         for setting, reached_mhz in self.reached_mhz.items():
             is_missed = setting != STOCK and abs(reached_mhz / setting.core_mhz - 1) > MISSED_CLOCK
@@ -188,11 +188,11 @@ class Record:
         readings = READINGS_OF_CLOCK if self.speeds.timed_s(setting) else READINGS_OF_CLOCK / 10
         mean_mhz = self.reached_mhz[setting] = before_mhz + (clocks.core_mhz - before_mhz) / readings
         if setting == STOCK and (not self._stock or abs(self._stock.core_mhz / mean_mhz - 1) > MISSED_CLOCK):
-            space = self._shared.space
+            space = self._gpu.space
             self._stock = space.stock = space.stock_near(mean_mhz, clocks.mem_mhz)
             space.stock_is_known = True
-        if self._stock and self._stock.mem_mhz > self._shared.space.stock.mem_mhz:  # it was read before the load
-            self._stock = self._shared.space.stock
+        if self._stock and self._stock.mem_mhz > self._gpu.space.stock.mem_mhz:  # it was read before the load
+            self._stock = self._gpu.space.stock
         if self.estimate.stock != self.stock:
             self.compare(anew=True)
 
@@ -237,11 +237,11 @@ class Record:
         stale, self._grown = {*grown, *self._grown}, grown or self._grown
         if anew or STOCK in stale:
             stale = set(self.spent)
-        shared, awake_s = self._shared, sum(spent.awake_s for spent in self.spent.values())
+        gpu, awake_s = self._gpu, sum(spent.awake_s for spent in self.spent.values())
         awake_share = awake_s / self.stock_busy_s if awake_s and self.busy_s else 0.0
-        watts, table = shared.power.watts, shared.space.table
+        watts, table = gpu.power.watts, gpu.space.table
         visits, gap_s = self.stock_visits, self.longest_gap_s
-        comparer = Comparer(self, self.speeds, self.spent, visits, watts, table, awake_share, gap_s, shared.is_coupled)
+        comparer = Comparer(self, self.speeds, self.spent, visits, watts, table, awake_share, gap_s, gpu.is_coupled)
         self.stock_w = comparer.stock_w() or self.stock_w
         for setting in self.spent:
             if setting in stale and setting != STOCK and (found := comparer.compare(setting)):
@@ -263,7 +263,7 @@ class Record:
         anew = anew or any(_differ(old.comparisons[at], comparison) for at, comparison in found.items())
         if anew or (not old.launch_s and self._launch_s(self.shares())):
             shares = self.shares()
-            space = self._shared.space
+            space = self._gpu.space
             self.estimate = Estimate(space, self.stock, blend(shares), self._launch_s(shares), self.stock_w, found)
 
     def _launch_s(self, shares: list[Share]) -> float | None:
@@ -275,8 +275,8 @@ class Record:
     # Earlier runs, and later ones.
 
     def recall(self, learned: Learned) -> None:
-        self._recollection = Recollection(learned, self._shared.space)
-        self._stock = self._stock or self._shared.space.stock_near(*learned.stock)
+        self._recollection = Recollection(learned, self._gpu.space)
+        self._stock = self._stock or self._gpu.space.stock_near(*learned.stock)
         self.stock_w = self.stock_w or self._recollection.stock_w
         self._longest = {}
         self._estimate(anew=True)
@@ -285,7 +285,7 @@ class Record:
         for stretch in span.stretches:
             if not self._recollection or self.trust is not Trust.UNCHECKED:
                 return
-            parts = self._shared.timeline.split(stretch.start_s, stretch.end_s)
+            parts = self._gpu.timeline.split(stretch.start_s, stretch.end_s)
             stock_s = sum((end_s - start_s) * self.speedup(setting) for setting, start_s, end_s in parts)
             self._recollection.check_duration(stretch, stock_s / max(stretch.end_s - stretch.start_s, 1e-9))
             if self.trust is not Trust.UNCHECKED:
@@ -298,13 +298,15 @@ class Record:
             return None
         stock_w, one = self.stock_w, Ratio(1, 0)
         cells = [Cell.of(STOCK, self._seconds_at(STOCK), one, stock_w, self.reached_mhz.get(STOCK))]
-        for setting, found in sorted(self.comparisons.items(), key=lambda item: item[1].felt.error)[: MAX_STORED - 1]:
-            if found.felt.error < USABLE_ERROR:
+        for setting, found in sorted(self.comparisons.items(), key=lambda item: item[1].wall_time.error)[
+            : MAX_STORED - 1
+        ]:
+            if found.wall_time.error < USABLE_ERROR:
                 energy, power = found.energy, None
                 if energy and stock_w:
-                    power = Ratio(stock_w.value * energy.value / found.felt.value, energy.error)
+                    power = Ratio(stock_w.value * energy.value / found.wall_time.value, energy.error)
                 reached_mhz = self.reached_mhz.get(setting)
-                cells.append(Cell.of(setting, self._seconds_at(setting), found.felt, power, reached_mhz))
+                cells.append(Cell.of(setting, self._seconds_at(setting), found.wall_time, power, reached_mhz))
         return Learned(self.stock, tuple(cells))
 
     def _seconds_at(self, setting: Clocks) -> float:
@@ -317,4 +319,8 @@ def _with_margin(time: Ratio) -> float:
 
 
 def _differ(old: Comparison, new: Comparison) -> bool:
-    return has_changed(old.felt, new.felt) or has_changed(old.work, new.work) or has_changed(old.energy, new.energy)
+    return (
+        has_changed(old.wall_time, new.wall_time)
+        or has_changed(old.gpu_time, new.gpu_time)
+        or has_changed(old.energy, new.energy)
+    )

@@ -31,7 +31,7 @@ class Totals(NamedTuple):
 def stock_power_w(record: Record) -> float:
     if record.stock_w:
         return record.stock_w.value
-    curve = record.estimate.curve(False)
+    curve = record.estimate.curve()
     return curve.stock_power_w or ASSUMED_LOAD * (curve.table.power_limit_w or ASSUMED_LIMIT_W)
 
 
@@ -80,18 +80,18 @@ class Savings:
         has_readings = any(one.energy and one.energy.error < COMPARED for one in record.measured.values())
         for setting, busy_s in seconds.items():
             found = comparisons.get(setting)
-            felt, energy = (found.felt, found.energy) if found else (None, None)
+            wall_time, energy = (found.wall_time, found.energy) if found else (None, None)
             is_compared = bool(energy and energy.error < COMPARED)
-            if not felt or felt.error >= COMPARED:
+            if not wall_time or wall_time.error >= COMPARED:
                 modelled = record.estimate.ratios(setting)[0]
-                felt = felt if felt and disagree(felt, modelled) else modelled
+                wall_time = wall_time if wall_time and disagree(wall_time, modelled) else modelled
             if not energy or not is_compared:
                 energy = record.estimate.ratios(setting)[1]
-            is_paced = found and found.work and found.work != found.felt
-            stock_s = busy_s / (found.work.value if found and found.work and is_paced else felt.value)
+            is_paced = found and found.gpu_time and found.gpu_time != found.wall_time
+            stock_s = busy_s / (found.gpu_time.value if found and found.gpu_time and is_paced else wall_time.value)
             stock_j = (
                 busy_s * found.used_w / energy.value if found and found.used_w and is_compared else stock_s * power_w
             )
             error_j = stock_j * (energy.value * energy.error + COUNTER_ERROR)
-            total += busy_s * (1 - 1 / felt.value), stock_j * (1 - energy.value), error_j, busy_s * has_readings
+            total += busy_s * (1 - 1 / wall_time.value), stock_j * (1 - energy.value), error_j, busy_s * has_readings
         return total

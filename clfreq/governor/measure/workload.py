@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from clfreq.governor.measure.launches import Kind, Launch
-from clfreq.governor.measure.record import TRIAL_S, Record, Shared
+from clfreq.governor.measure.record import TRIAL_S, GpuState, Record
 
 Mix = dict[Kind, float]  # seconds
 NAMED = 3  # kernels in a label
@@ -19,14 +19,14 @@ def mix_of(seconds: Mapping[Launch, float]) -> Mix:
 
 
 class Workload:
-    def __init__(self, shared: Shared, example: Mapping[Launch, float], is_phase: bool) -> None:
-        self.number = next(shared.numbers)
+    def __init__(self, gpu: GpuState, example: Mapping[Launch, float], is_phase: bool) -> None:
+        self.number = next(gpu.numbers)
         self.is_phase = is_phase
         self.mix = mix_of(example)
-        self.record = Record(shared, example)
+        self.record = Record(gpu, example)
         self.busy_s = self.away_s = 0.0  # over the whole job: in all, and at other clocks than stock
         self.trial_s = TRIAL_S  # in which its whole mix comes round
-        self._shared = shared
+        self._gpu = gpu
 
     @property
     def main_kind(self) -> Kind:
@@ -45,4 +45,4 @@ class Workload:
         """What was measured no longer holds. It stays in the accounts for the time that it did."""
         old = self.record
         old.compare()
-        self.record = Record(self._shared, {share.launch: share.seconds for share in old.shares()}, old.stock)
+        self.record = Record(self._gpu, {share.launch: share.seconds for share in old.shares()}, old.stock)
