@@ -351,6 +351,8 @@ class Job:
         loop.post(events.Gated(process.number, message.slot, message.ticket))
 
         def has_clocks() -> bool:
+            if gpu.failure and not process.settings.strict:  # none will come, and ending the lease may take long
+                return True
             return gpu.is_at_rest and (not loop.meter.timeline.is_settling or loop.meter.timeline.asked == STOCK)
 
         def go() -> None:

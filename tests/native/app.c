@@ -6,6 +6,7 @@
 #include <CL/cl.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -239,6 +240,19 @@ static void look(int count) {
     for (int i = 0; i < count; i++) printf("%d\n", result(i));
 }
 
+/* Keeps launching until its input ends, and says whether every launch has run. */
+static void until_eof(void) {
+    cl_kernel kernel = kernel_of("count", 1);
+    struct pollfd input = {.fd = 0, .events = POLLIN};
+    int count = 0;
+    do {
+        launch(queue, kernel);
+        count++;
+        CL(Finish)(queue);
+    } while (poll(&input, 1, 2) <= 0);
+    puts(result(0) == count ? "right" : "wrong");
+}
+
 /* A launch that is sure to be watched, and so carries all that went unwatched before it. */
 static void launch_after_a_gap(cl_command_queue on, cl_kernel kernel) {
     CL(Finish)(on);
@@ -418,6 +432,7 @@ int main(int argc, char **argv) {
     if (!strcmp(scenario, "threads")) threads(atoi(argument));
     if (!strcmp(scenario, "cost")) cost(atoi(argument));
     if (!strcmp(scenario, "look")) look(atoi(argument));
+    if (!strcmp(scenario, "until-eof")) until_eof();
     if (!strcmp(scenario, "queues")) queues(atoi(argument));
     if (!strcmp(scenario, "backlog")) backlog();
     if (!strcmp(scenario, "leave-early")) leave_early(argument);
