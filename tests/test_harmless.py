@@ -231,7 +231,28 @@ def test_no_object_is_released_while_a_gate_is_closed(tmp_path, gpu):
 
 
 def test_a_release_does_not_wait_for_ever_for_a_gate(gpu, app):
-    assert run([*RUN, app, "release-early"], **AT_900).stdout == "1\n"
+    assert run([*RUN, app, "release-early"], **AT_900).stdout == "300\n"
+
+
+def test_a_handler_may_exit_during_the_last_wait(gpu, app):
+    with start([*exported(), app, "handle-term"], CLFREQ_CLOCKS="900") as process:
+        eventually(lambda: gpu.lock_high_mhz == 900)
+        gpu.blocks_s = 1
+        process.stdin.close()
+        assert process.stdout.readline() == "right\n"
+        time.sleep(0.2)
+        process.terminate()
+        try:
+            assert process.wait(20) == 5
+        finally:
+            process.kill()
+
+
+def test_a_file_that_was_locked_for_the_command_stays_locked(tmp_path):
+    locking = "import fcntl, os, sys; f = os.open('lock', os.O_RDWR | os.O_CREAT); fcntl.lockf(f, fcntl.LOCK_EX); "
+    locking += "os.set_inheritable(f, True); os.execv(sys.argv[1], sys.argv[1:])"
+    done = run([sys.executable, "-c", locking, *RUN, "sh", "-c", "sleep 0.2; cat /proc/locks"], cwd=tmp_path)
+    assert f":{(tmp_path / 'lock').stat().st_ino} " in done.stdout
 
 
 # The clocks come back.
@@ -268,8 +289,22 @@ def test_pid_1_is_governed_through_a_service_outside(tmp_path, gpu, app, namespa
             service.terminate()
 
 
-@pytest.mark.parametrize(("prefix", "before", "switch"), [(RUN, "", "auto"), ([], INSTALL, "launch")])
-def test_a_job_that_is_stopped_in_mid_kernel_holds_no_lock(tmp_path, gpu, prefix, before, switch):
+def test_a_strict_program_that_leaves_a_kernel_queued_hears_of_a_failed_reset(gpu, app):
+    with start([*exported(), app, "leave-locked-when-told"], CLFREQ_CLOCKS="900", CLFREQ_STRICT="1") as process:
+        assert process.stdout.readline() == "locked\n"
+        gpu.failure = 999
+        said = process.communicate("\n")[1]
+    gpu.failure = 0
+    assert process.returncode == 1 and "clfreq reset" in the_line(said)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "before", "switch"),
+    [(RUN, "", "auto"), ([], INSTALL, "launch"), (["unshare", "--pid", "--kill-child", *RUN], "", "auto")],
+)
+def test_a_job_that_is_stopped_in_mid_kernel_holds_no_lock(request, tmp_path, gpu, prefix, before, switch):
+    if "unshare" in prefix:  # which here keeps the /proc of the namespace outside
+        request.getfixturevalue("namespace")
     body = """
         is_held = np.frombuffer(mmap.mmap(-1, 4096), np.int32)
         is_held[0] = 1

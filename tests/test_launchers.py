@@ -28,6 +28,8 @@ def export(monkeypatch, variables):
         ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.77.0", "0-0", True),
         ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0 SLURM_NTASKS=8", "0-0", False),
         ("SLURM_PROCID=0 OMPI_COMM_WORLD_RANK=3 PBS_JOBID=77.server", "77-3", True),
+        ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "0-0", True),
+        ("ALPS_APP_PE=0", "0-0", True),
         ("PMI_RANK=0 PMI_SIZE=1", "0-0", False),
         ("PALS_RANKID=0 PBS_JOBID=77.server", "77-0", True),
         (f"{IN_SBATCH} PMIX_RANK=0 PMIX_NAMESPACE=prterun-n1-9@1", "77-0", True),

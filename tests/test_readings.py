@@ -3,7 +3,9 @@
 import pytest
 from test_job import Child, Stage
 
+from clfreq.core.clocks import Clocks
 from clfreq.gpu import ErrorKind, GpuError, Sample
+from clfreq.gpu.readback import Readback
 
 POWER_W = 100  # as the stage has it
 FAULTY_FROM_S, LASTS_S = 1.5, 5
@@ -87,3 +89,28 @@ def test_only_a_clock_that_stays_too_high_ends_the_control(reached_mhz, is_contr
     spoil(stage := Stage(), sample=lambda sample, _: Sample(reached_mhz, *sample[1:]))
     gpu, notes = play(stage, CLFREQ_CLOCKS="600")
     assert gpu["controlled"] == is_controlled == (not notes) and stage.gpu.asked is None
+
+
+def test_a_jump_in_a_pause_is_not_counted():
+    stage = Stage()
+    spoil(stage, counter=lambda joules, since_s: joules + 2e4 * (since_s > 30))
+    child = Child(stage, CLFREQ_MODE="observe")
+    slot = child.slot()
+    for pause_s in (60, 0.1):
+        for _ in range(15):
+            child.launch(slot, 0.2)
+        stage.wait(pause_s)
+    report = stage.report()
+    assert report["gpus"][0]["energy_j"] is None and "unknown" in report["notes"][0]
+
+
+@pytest.mark.parametrize("settings", [(900, 1005), (900, None)])
+@pytest.mark.parametrize("follows", [False, True])
+def test_settings_that_keep_changing_do_not_hide_a_driver_that_ignores_them(settings, follows):
+    readback, stock, faults, before = Readback("GPU"), Clocks(1410, 1593), [], None
+    for step in range(400):
+        now_s, core_mhz = step / 40, settings[step // 26 % 2]
+        faults.append(readback.answered(now_s, now_s, core_mhz and Clocks(core_mhz, 1593), is_shared=False))
+        before = core_mhz if step % 26 == 20 else before  # half a second late
+        readback.sampled(now_s, Sample((follows and before) or 1410, 1593, 100), stock)
+    assert any(faults) != follows

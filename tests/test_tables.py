@@ -87,6 +87,13 @@ def test_the_utilisations_of_dmon_are_features(saved):
     assert workload.evidence.utilisation == {"sm_util": 1, "dram_util": 0.01}
 
 
+def test_columns_that_are_aligned_as_dmon_prints_them(saved):
+    text = "# workload    pwr   sm  mem  mclk  pclk  time_ms\n# Idx   W   %   %   MHz   MHz   ms\n"
+    text += "    a  180  100   12  3505   975   2.5 \n"
+    (seen,) = read_observations(saved(text), TITAN)["a"]
+    assert (*seen.clocks, seen.power_w, seen.time_ms) == (975, 3505, 180, 2.5)
+
+
 def test_an_observation_may_lack_its_power(saved):
     (seen,) = read_observations(saved(HEADER + "a,975,3505,2,[N/A]\n"), TITAN)["a"]
     assert (seen.time_ms, seen.power_w) == (2, None)

@@ -32,6 +32,7 @@ class _Check:
     counted_j: float = 0.0
     lowest_w: float = math.inf
     highest_w: float = 0.0
+    samples: int = 0
 
     def disagrees(self, until_s: float) -> bool:
         if not self.highest_w:
@@ -39,6 +40,12 @@ class _Check:
         least_j = self.lowest_w * (until_s - self.first.ended_s - STEP_S) * (1 - TOLERANCE)
         most_j = self.highest_w * (until_s - self.first.began_s + STEP_S) * (1 + TOLERANCE)
         return not least_j <= self.counted_j <= most_j
+
+    def has_leapt(self, until_s: float, limit_w: float) -> bool:
+        """Beyond any peaks that the samples missed. In a pause, a jump looks possible by the power limit alone."""
+        lasted_s = until_s - self.first.began_s
+        is_well_sampled = self.samples >= lasted_s / 2
+        return is_well_sampled and self.counted_j > 2 * self.highest_w * lasted_s + limit_w * 2 * CHECK_EVERY_S
 
 
 class Energy:
@@ -74,6 +81,7 @@ class Energy:
             return
         self._power_w, check = power_w, self._check
         check.lowest_w, check.highest_w = min(check.lowest_w, power_w), max(check.highest_w, power_w)
+        check.samples += 1
 
     def counted(self, count: Count) -> float:
         """Returns the energy from an arbitrary zero, with no step where the source changes."""
@@ -105,7 +113,7 @@ class Energy:
     def _end_check(self) -> None:
         check, self._check = self._check, _Check(self._moved)
         disagrees = not self.is_disputed and check.disagrees(self._moved.ended_s)
-        if disagrees and self._is_suspect:
+        if disagrees and (self._is_suspect or check.has_leapt(self._moved.ended_s, self._most_w / IMPOSSIBLE)):
             self.is_disputed = True
             counted_w = check.counted_j / (self._moved.ended_s - check.first.ended_s)
             readings = f"its counter gives {counted_w:.0f} W, and its power sensor {self._power_w:.0f} W"

@@ -12,14 +12,24 @@ from clfreq.keeper.callers import Caller
 from clfreq.keeper.client import KeeperClient
 
 
+def _as_proc_names_it(pid: int) -> str:
+    """A PID namespace may have kept the /proc of the one outside it, where its processes have other numbers."""
+    if os.readlink("/proc/self") == str(os.getpid()):
+        return str(pid)
+    descriptor = os.pidfd_open(pid)
+    try:
+        return Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("\nPid:")[2].partition("\n")[0].strip()
+    finally:
+        os.close(descriptor)
+
+
 def is_stopped(pid: int) -> bool:
     """By a signal or a debugger."""
     try:
-        is_our_proc = os.readlink("/proc/self") == str(os.getpid())  # another namespace's has other PIDs
-        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
-    except OSError:
+        state = Path(f"/proc/{_as_proc_names_it(pid)}/stat").read_bytes().rpartition(b") ")[2][:1]
+    except (OSError, AttributeError):  # it has gone, or this Python or kernel lacks pidfd_open
         return False
-    return is_our_proc and state in (b"T", b"t")
+    return state in (b"T", b"t")
 
 
 def has_service_outside_namespace() -> bool:

@@ -148,11 +148,13 @@ class Server:
         self._job.turn()
 
     def _nap(self, seconds: float) -> None:
-        """Only a connection cuts it short. A process that needs an answer makes one for that purpose."""
+        """Only a process's end or a connection cuts it short. A process that needs an answer makes one for that."""
         if seconds > 0:
             connections = select.poll()
             for endpoint in (self._listener, *self._others):
                 connections.register(endpoint, select.POLLIN)
+            for connection in self._shims.values():
+                connections.register(connection.socket, select.POLLRDHUP)
             if connections.poll(1e3 * seconds):
                 self._job.rouse()
 

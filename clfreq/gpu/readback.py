@@ -33,6 +33,7 @@ class _Watch:
     def __init__(self, kind: str, rounding: float) -> None:
         self.kind, self._rounding = kind, rounding
         self.reached_mhz = self.set_mhz = 0  # at the latest reading that was too high
+        self.has_come_down = False  # at any time
         self._has_obeyed = False
         self.forget()
 
@@ -41,6 +42,8 @@ class _Watch:
         self._readings = 0
 
     def read(self, now_s: float, reached_mhz: int, set_mhz: int, stock_mhz: int, has_settled: bool) -> None:
+        is_lowered = stock_mhz * FLOOR_BELOW < reached_mhz < stock_mhz * (1 - self._rounding)
+        self.has_come_down |= is_lowered or self._has_obeyed
         if not stays_above(reached_mhz, set_mhz, stock_mhz, self._rounding):
             has_arrived = reached_mhz >= set_mhz * (1 - self._rounding)
             self._has_obeyed |= has_arrived and stays_above(stock_mhz, set_mhz, stock_mhz, self._rounding)
@@ -64,18 +67,24 @@ class Readback:
         self._name = name
         self._set: Clocks | None = None
         self._settled_s = -math.inf
+        self._first_set_s = self._left_stock_s = math.inf
         self._watches = _Watch("core", CORE_ROUNDING), _Watch("memory", MEMORY_ROUNDING)
 
     def sampled(self, now_s: float, sample: Sample, stock: Clocks) -> None:
         if not self._set:
             return
+        # Settings that keep changing never settle, but no backlog explains a clock that has followed none of them.
+        is_overdue = now_s >= max(self._first_set_s + LONGEST_BACKLOG_S, self._left_stock_s + SETTLES_WITHIN_S)
         for watch, reached_mhz, set_mhz, stock_mhz in zip(self._watches, sample[:2], self._set, stock, strict=True):
             if reached_mhz:
-                watch.read(now_s, reached_mhz, set_mhz, stock_mhz, now_s >= self._settled_s)
+                has_settled = now_s >= self._settled_s or (is_overdue and not watch.has_come_down)
+                watch.read(now_s, reached_mhz, set_mhz, stock_mhz, has_settled)
 
     def answered(self, asked_s: float, now_s: float, clocks: Clocks | None, is_shared: bool) -> str | None:
         """The keeper says that these clocks are set; None is stock. Returns what the driver has ignored, if any."""
         if clocks != self._set:
+            if not self._set:
+                self._first_set_s, self._left_stock_s = min(self._first_set_s, now_s), now_s
             self._set = clocks
             self._settled_s = min(max(self._settled_s, now_s) + SETTLES_WITHIN_S, now_s + LONGEST_BACKLOG_S)
             for watch in self._watches if is_shared else ():

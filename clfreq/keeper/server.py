@@ -255,6 +255,7 @@ class Keeper:
             self._pass_on(connection, request)
 
     def _pass_on(self, connection: Connection, request: wire.GpuRequest) -> None:
+        self._used_s = time.monotonic()  # or requests that are refused would open and close the driver each time
         try:
             thread = self.gpus.thread_of(request.gpu)
         except ControlError as error:

@@ -5,7 +5,8 @@ import re
 import socket
 
 # The innermost launcher comes first: under sbatch, mpirun's ranks all inherit one Slurm task's variables.
-_RANKS = "OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK PMI_ID PALS_RANKID FLUX_TASK_RANK SLURM_PROCID"
+_MAYBE_SIZELESS = "PMI_RANK PMI_ID PALS_RANKID ALPS_APP_PE"
+_RANKS = f"OMPI_COMM_WORLD_RANK MV2_COMM_WORLD_RANK PMIX_RANK {_MAYBE_SIZELESS} FLUX_TASK_RANK SLURM_PROCID"
 SEVERAL = 2
 
 
@@ -21,9 +22,9 @@ def rank() -> int:
 
 def _launchers_size() -> int:
     """Of the innermost launcher. One that names a rank but no size is taken to have started several."""
-    if named := _first("OMPI_COMM_WORLD_SIZE PMI_SIZE"):
+    if named := _first("OMPI_COMM_WORLD_SIZE MV2_COMM_WORLD_SIZE PMI_SIZE"):
         return int(named)
-    if _first("PMI_RANK PMI_ID PALS_RANKID"):
+    if _first(_MAYBE_SIZELESS):
         return SEVERAL
     if named := _first("FLUX_JOB_SIZE"):
         return int(named)

@@ -116,7 +116,7 @@ def _find_header(lines: list[str], required: Sequence[str], path: Path) -> tuple
     """The header's index and separator: the widest line of those that name the most of the required columns."""
     best, found, width = (0, ","), set[str](), 0
     for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
-        for separator in ",;\t|":
+        for separator in [one for one in ",;\t|" if one in line] or " ":
             titles = {_column(title)[0] for title in line.split(separator)[:MAX_COLUMNS]}.intersection(required)
             if titles and (len(titles), line.count(separator)) > (len(found), width):
                 width = line.count(separator)
@@ -185,6 +185,8 @@ def parse_table(text: str, required: Sequence[str], path: Path) -> list[Row]:
     """
     lines = io.StringIO(_INVISIBLE.sub("", unicodedata.normalize("NFKC", text))).readlines()
     start, separator = _find_header(lines, required, path)
+    if separator == " ":  # columns that are aligned under a comment, as nvidia-smi dmon prints them
+        lines[start] = lines[start].lstrip("# ")
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     try:
         titles = [title.strip() for title in next(reader)]

@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import socket
+import stat
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -69,10 +70,11 @@ def _inherited_fds() -> list[int]:
 
 
 def _let_go_of_the_commands_files() -> None:
-    """So that when the command closes a pipe, its other end hears of that."""
+    """So that when the command closes a pipe, its other end hears of that. Closing a file would end its locks."""
     with contextlib.suppress(OSError), open(os.devnull, "r+b", buffering=0) as nothing:
         for fd in _inherited_fds():
-            os.dup2(nothing.fileno(), fd, inheritable=False)
+            if not stat.S_ISREG(os.fstat(fd).st_mode):
+                os.dup2(nothing.fileno(), fd, inheritable=False)
 
 
 def _readable(fds: Sequence[int], timeout_ms: int | None = None) -> set[int]:

@@ -10,7 +10,7 @@ from clfreq.model.evidence import Observation
 from clfreq.system.tables import Row
 
 MIN_POWER_W = 2.0  # below any GPU at work, and above any in kW
-MAX_TIMES_THE_LIMIT = 4  # the rows may be from before a site lowered the power limit
+MAX_TIMES_THE_LIMIT = 2  # the rows may be from before a site lowered the power limit
 MAX_TIME_SPREAD = 200  # of a workload's rows, beyond what their clocks explain; a wrong unit gives about 1000
 # The unit that a power, or an energy and a time, is likely to be in, by the factor that would mend it.
 _POWER_UNITS = {1e-3: "it in mW", 1e-6: "it in µW", 1e3: "it in kW"}

@@ -33,6 +33,7 @@ _Atomic uint64_t *launch_counts;
 _Atomic bool link_is_up, link_is_behind, link_has_failed, link_is_impatient;
 
 static descriptor governor = {.number = -1}, woken = {.number = -1}, waker = {.number = -1};
+static const char *job_name;
 static _Atomic bool strict;
 static _Atomic unsigned tickets, pumps;
 
@@ -139,6 +140,7 @@ static const char *reach_governor(const char *job, const char *command) {
 
 bool link_open(const char *job, const char *command) {
     close_descriptors();
+    job_name = job;
     const char *cause = reach_governor(job, command);
     link_has_failed = link_is_behind = false;
     link_is_up = true;
@@ -197,6 +199,7 @@ void link_ask(const char *op) {
     text message = link_message(op);
     text_print(&message, ",\"ticket\":%u", me.ticket);
     link_send(&message, URGENT);
+    if (link_is_up) rouse_governor(job_name);
 
     pthread_mutex_lock(&lock);
     await_answer(&me);

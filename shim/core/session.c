@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #include "clock.h"
-#include "connect.h"
 #include "launches.h"
 #include "link.h"
 #include "records.h"
@@ -29,6 +28,19 @@ static char job[96], *start_command;
 static bool is_connected, is_from_python, has_own_job, failed_on_leaving;
 static _Atomic bool is_exiting;
 
+/* The lock is held through waits, in which a signal's handler may call exit(). */
+static _Atomic pthread_t lock_holder;
+
+static void take_lock(void) {
+    pthread_mutex_lock(&lock);
+    lock_holder = pthread_self();
+}
+
+static void drop_lock(void) {
+    lock_holder = 0;
+    pthread_mutex_unlock(&lock);
+}
+
 void session_add_tap(session_tap *tap) {
     tap->next = taps;
     taps = tap;
@@ -36,11 +48,6 @@ void session_add_tap(session_tap *tap) {
 
 static void make_taps_forget(bool is_new_governor) {
     for (session_tap *tap = taps; tap; tap = tap->next) tap->forget(is_new_governor);
-}
-
-static void ask(const char *op) {
-    if (link_is_up) rouse_governor(job);
-    link_ask(op);
 }
 
 /* Ending. */
@@ -55,7 +62,7 @@ static void leave(void) {
     bool is_handled = theirs.sa_handler != SIG_DFL && theirs.sa_handler != SIG_IGN;
     if (is_handled) sigaction(SIGINT, &ours, NULL);
     bool had_failed = link_has_failed;
-    ask(OP_LEAVE);
+    link_ask(OP_LEAVE);
     failed_on_leaving = link_has_failed && !had_failed;
     if (is_handled) sigaction(SIGINT, &theirs, NULL);
 }
@@ -77,20 +84,20 @@ static void disconnect(void) {
     if (!is_connected) return;
     watcher_open_gates();
     /* A driver that is still at work when it is torn down can crash, and a pause would change the odds. */
-    if (!is_exiting || !watches_open || !helpers_are_sure_to_live_on()) leave();
+    if (!is_exiting || !watches_open || current_settings->strict || !helpers_are_sure_to_live_on()) leave();
     link_close();
     watcher_stop();
     is_connected = false;
 }
 
 void session_end(bool for_good) {
-    pthread_mutex_lock(&lock);
+    take_lock();
     if (for_good)
         session_state = SESSION_OFF;
     else if (session_is_on())
         session_state = SESSION_WANTED;
     disconnect();
-    pthread_mutex_unlock(&lock);
+    drop_lock();
     pass_on_interrupt();
 }
 
@@ -99,7 +106,7 @@ extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *library) __a
 static void before_exit_handlers(void *unused) {
     (void)unused;
     is_exiting = true;
-    session_end(true);
+    if (!pthread_equal(lock_holder, pthread_self())) session_end(true);
 }
 
 static void at_exit(void) {
@@ -114,6 +121,7 @@ static void at_exit(void) {
 
 static void after_fork(void) {
     pthread_mutex_init(&lock, NULL);
+    lock_holder = 0;
     records_after_fork();
     link_after_fork();
     watcher_after_fork();
@@ -184,21 +192,21 @@ static void decide_from_environment(void) {
 
 bool session_connect(void) {
     int saved_errno = errno;
-    pthread_mutex_lock(&lock);
+    take_lock();
     if (session_state == SESSION_UNDECIDED) decide_from_environment();
     if (session_state == SESSION_WANTED) {
         connect_once();
         announce_settings();
         session_state = SESSION_ON;
     }
-    pthread_mutex_unlock(&lock);
+    drop_lock();
     errno = saved_errno;
     return session_is_on();
 }
 
 bool session_configure(const char *new_job, const char *command, const char *policy, const char *slowdown,
                        const char *mode) {
-    pthread_mutex_lock(&lock);
+    take_lock();
     if (strcmp(job, new_job) || !link_is_up) disconnect();
     if (!session_is_on()) make_taps_forget(false);
     snprintf(job, sizeof job, "%s", new_job);
@@ -207,13 +215,13 @@ bool session_configure(const char *new_job, const char *command, const char *pol
     is_from_python = true;
     session_state = decide(policy, slowdown, mode);
     bool may_hold_clocks = is_connected;
-    pthread_mutex_unlock(&lock);
+    drop_lock();
     pass_on_interrupt();
 
     if (!session_turns_on()) return true;
     if (may_hold_clocks && current_settings->observes) session_ask(OP_SYNC);
     if (!current_settings->strict) return true;
-    ask(OP_ANALYSED);
+    link_ask(OP_ANALYSED);
     return !link_has_failed;
 }
 
@@ -221,19 +229,19 @@ bool session_configure(const char *new_job, const char *command, const char *pol
 
 /* The link stays, so that the report can still be had and a later install() carries on. */
 void session_pause(void) {
-    pthread_mutex_lock(&lock);
+    take_lock();
     session_state = SESSION_OFF;
     if (is_connected) {
         watcher_open_gates();
-        ask(OP_PAUSE);
+        link_ask(OP_PAUSE);
     }
-    pthread_mutex_unlock(&lock);
+    drop_lock();
 }
 
 bool session_ask(const char *op) {
     if (link_is_up) {
         watcher_sweep();
-        ask(op);
+        link_ask(op);
     }
     return link_has_timed_out();
 }

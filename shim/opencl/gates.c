@@ -4,7 +4,10 @@
 
 /* What a gate waits for may in turn wait for the releasing thread. After this long, gates are opened early. */
 static const int64_t PATIENCE_NS = SECOND_NS;
-enum { CHECK_NS = 100000 };
+enum { CHECK_NS = 100000, LEAST_PATIENCE_NS = SECOND_NS / 1000 };
+
+/* A program that has made a release wait in vain may well do so in a loop. */
+static _Atomic int64_t release_patience_ns = SECOND_NS;
 
 /* Each side counts itself in and then looks for the other, so at least one of them sees the other. */
 static _Atomic unsigned closed_gates, releases;
@@ -27,8 +30,11 @@ void gate_open(const opencl *cl, handle gate) {
 static bool await_open_gates(void) {
     int64_t until_ns = NEVER;
     for (unsigned closed, before = 0; (closed = closed_gates); before = closed) {
-        if (closed != before || watcher_awaits_governor) until_ns = now_ns() + PATIENCE_NS;
-        if (now_ns() > until_ns) return false;
+        if (closed != before || watcher_awaits_governor) until_ns = now_ns() + release_patience_ns;
+        if (now_ns() > until_ns) {
+            release_patience_ns = max_ns(release_patience_ns / 4, LEAST_PATIENCE_NS);
+            return false;
+        }
         sleep_ns(CHECK_NS);
     }
     return true;

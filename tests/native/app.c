@@ -253,6 +253,8 @@ static void until_eof(void) {
     puts(result(0) == count ? "right" : "wrong");
 }
 
+static void exit_with_five(int signal_number) { exit(signal_number == SIGTERM ? 5 : 6); }
+
 /* A launch that is sure to be watched, and so carries all that went unwatched before it. */
 static void launch_after_a_gap(cl_command_queue on, cl_kernel kernel) {
     CL(Finish)(on);
@@ -374,11 +376,13 @@ static void release(void) {
 
 /* Releases a kernel whose launch cannot start before that call has returned. */
 static void release_early(void) {
-    cl_kernel kernel = kernel_of("count", 1);
-    cl_event later = CL(CreateUserEvent)(context, NULL);
-    CL(EnqueueTask)(queue, kernel, 1, &later, NULL);
-    CL(ReleaseKernel)(kernel);
-    CL(SetUserEventStatus)(later, CL_COMPLETE);
+    for (int i = 0; i < 300; i++) {
+        cl_kernel kernel = kernel_of("count", 1);
+        cl_event later = CL(CreateUserEvent)(context, NULL);
+        CL(EnqueueTask)(queue, kernel, 1, &later, NULL);
+        CL(ReleaseKernel)(kernel);
+        CL(SetUserEventStatus)(later, CL_COMPLETE);
+    }
     printf("%d\n", result(0));
 }
 
@@ -433,6 +437,7 @@ int main(int argc, char **argv) {
     if (!strcmp(scenario, "cost")) cost(atoi(argument));
     if (!strcmp(scenario, "look")) look(atoi(argument));
     if (!strcmp(scenario, "until-eof")) until_eof();
+    if (!strcmp(scenario, "handle-term")) signal(SIGTERM, exit_with_five), until_eof(), fflush(stdout);
     if (!strcmp(scenario, "queues")) queues(atoi(argument));
     if (!strcmp(scenario, "backlog")) backlog();
     if (!strcmp(scenario, "leave-early")) leave_early(argument);
@@ -440,6 +445,7 @@ int main(int argc, char **argv) {
     if (!strcmp(scenario, "reuse-descriptors")) reuse_descriptors(atoi(argument));
     if (!strcmp(scenario, "reap")) reap();
     if (!strcmp(scenario, "leave-locked")) leave_locked();
+    if (!strcmp(scenario, "leave-locked-when-told")) leave_locked(), puts("locked"), fflush(stdout), getchar();
     if (!strcmp(scenario, "release")) release();
     if (!strcmp(scenario, "release-early")) release_early();
     if (!strcmp(scenario, "changing")) changing(atoi(argument));
