@@ -38,7 +38,7 @@ def main() -> int:
         missed = [kernel for kernel in report["kernels"] if not kernel["analysed"]]
         total = len(report["kernels"])
         print(f"under clfreq: {dict(Counter(governed.values()))}, {report['switches']} switches")
-        print(f"analysed: {total - len(missed)} of {total} kernels, {1 - len(missed) / total:.1%}", flush=True)
+        print(f"analysed: {total - len(missed)} of {total} kernels", flush=True)
         for kernel in missed:
             print(f"  {kernel['name']}: {kernel['error'] or 'no source'}", flush=True)
         bare = governed if args.no_bare else outcomes(args.command, Path(scratch, "bare.xml"))
