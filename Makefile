@@ -10,8 +10,9 @@ C_SOURCES := $(wildcard c_src/* shim/*/*.[ch] shim/opencl/proxy/*)
 demo: .venv/.pocl
 	@$(BIN)/python examples/demo.py
 
+# Many tests mostly wait, so four workers pay even on two cores.
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not cluster and not alone'
+	$(BIN)/pytest -n 4 --dist worksteal -m 'not cluster and not alone'
 	$(BIN)/pytest -m alone
 
 test-cluster: .venv/.dev
