@@ -60,6 +60,12 @@ def test_a_busy_host():
     assert_kept_and_reported(Played(replace(program, conditions=Conditions(host_load=1)), BALANCED))
 
 
+def test_a_round_of_launches_of_which_only_the_first_is_watched():
+    calls = [shapes.call(COMPUTE, stock_s, f"k{i}") for i, stock_s in enumerate((0.0007, 0.0023, 0.0019))]
+    program = replace(shapes.looped(WORLD, [Gap(0.005), *calls], 20), conditions=Conditions(host_load=1.3))
+    assert Played(program, BALANCED).excess <= POINT
+
+
 def test_kernels_of_five_microseconds():
     assert_kept_and_reported(Played(loop(20, (COMPUTE, 5e-6)), BALANCED))
 

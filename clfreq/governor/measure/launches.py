@@ -19,6 +19,7 @@ TIMEABLE_SHARE = 0.7  # so is one that takes less of the time between looks, whi
 LONG_S = 0.05  # the energy counter can tell a launch of this length from its neighbours
 LONG_FROM, SHORT_FROM = 3.0, 0.5  # times LONG_S; in between a launch stays what it was, whatever the clocks do to it
 RECENT_WATCHES = 64
+OVERLOOKED_BAGS = 40  # in which a launch may go unwatched, for each watch that it has had of late, up to three
 JUMP, JUMP_S = 3.0, 0.005  # a duration that differs from the usual by this factor and this much replaces it
 PACE_PRIOR_S = 2 * POLL_S  # of launches at their usual pace, which steady a new setting's first few
 PACE_KEPT = 0.97  # from one watched launch to the next
@@ -84,10 +85,12 @@ class Launch:
     alone: Mean = field(default_factory=Mean)  # watched, with nothing else in flight
     overlapped: Mean = field(default_factory=Mean)  # watched, in company
     in_runs: Mean = field(default_factory=Mean)  # its share of a busy queue that had the GPU to itself
+    unwatched_bags: int = 0  # that it has been in since it was last watched
     _recent: Mean = field(default_factory=Mean)
     _between_looks: Mean = field(default_factory=Mean)  # a launch that is seen at all seems to last at least this long
 
     def watched(self, took_s: float) -> None:
+        self.unwatched_bags = 0
         low_s, high_s = sorted((took_s, self.recent_s))
         if high_s > JUMP * low_s + JUMP_S:
             self._recent, self._between_looks = Mean(), Mean()
@@ -98,6 +101,11 @@ class Launch:
         self.recent_s = max(self._recent.mean_s, LEAST_S)
         if self.is_long is None or not SHORT_FROM * LONG_S < self.recent_s < LONG_FROM * LONG_S:
             self.is_long = self.is_gated or self.recent_s >= LONG_S
+
+    @property
+    def is_overlooked(self) -> bool:
+        """Where the host waits for each round of launches, it is always the round's first that is watched."""
+        return self.unwatched_bags > OVERLOOKED_BAGS * min(self._recent.count - 1, 3) / 2
 
     @property
     def timeable_from_s(self) -> float:

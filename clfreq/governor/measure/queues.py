@@ -36,6 +36,7 @@ LEAST_LAG_S, LONGEST_LAG_S, LAG_MARGIN = 0.005, 0.9, 1.2
 SLOWED_BY_COMPANY = 3  # times as long as usual, that a bag may take without being a sign of lag
 ENTANGLED_S = 0.5  # at least
 ENTANGLED_LAGS, ENTANGLED_SPAN_LAGS = 4, 1.2  # for how many lags queues count as entangled, and a span then lasts
+OVERLOOKED = 0.25  # of a bag's launches; with more, its work is unknown
 ALONE = 0.9  # of a stretch's time must be its own
 
 
@@ -126,6 +127,8 @@ class Queues:
         took_s = event.end_s - event.start_s
         if self._pace.since_s < clocks_changed_s < event.end_s:
             self._pace = Pace(clocks_changed_s)
+        for other, _ in bag:
+            other.unwatched_bags += 1
         launch.watched(took_s)
         if not launch.is_long:
             self._pace.watched(took_s, launch.recent_s)
@@ -163,11 +166,13 @@ class Queues:
         # The host fed the queue at its own pace, so there are gaps that nobody saw.
         work_s, start_s = _work_s(counts), min(previous_end_s, end_s)
         is_timeable = work_s >= sum(number * launch.timeable_from_s for launch, number in counts)
+        overlooked = sum(number for launch, number in counts if launch.is_overlooked)
+        is_known = overlooked <= OVERLOOKED * sum(number for _, number in counts)
+        is_timeable &= is_known
         work_s *= self._pace.factor if is_timeable else 1
-        if (
-            event.queued_s - previous_end_s > UNWATCHED_S + SPAN_GAP_S
-        ):  # most ran before a gap, and are heard of only now
-            start_s = max(start_s, end_s - min(work_s, LATENCY_S if is_timeable else UNWATCHED_S))
+        if event.queued_s - previous_end_s > UNWATCHED_S + SPAN_GAP_S:  # most ran before a gap, and are told only now
+            ran_s = min(work_s, LATENCY_S if is_timeable else UNWATCHED_S) if is_known else max(work_s, LATENCY_S)
+            start_s = max(start_s, end_s - ran_s)
             start_s = min(start_s, event.start_s)
         load = min(work_s / (end_s - start_s), 1) if is_timeable and end_s > start_s else 1.0
         return Stretch(queue, start_s, end_s, counts, load=load, hides_gaps=not is_timeable)
