@@ -63,7 +63,9 @@ def test_a_busy_host():
 def test_a_round_of_launches_of_which_only_the_first_is_watched():
     calls = [shapes.call(COMPUTE, stock_s, f"k{i}") for i, stock_s in enumerate((0.0007, 0.0023, 0.0019))]
     program = replace(shapes.looped(WORLD, [Gap(0.005), *calls], 20), conditions=Conditions(host_load=1.3))
-    assert Played(program, BALANCED).excess <= POINT
+    played = Played(program, BALANCED)
+    assert sum(phase["time_s"] for phase in played.report["phases"]) > 0.9 * played.run.outcome.gpus[0].busy_s[-1]
+    assert played.excess <= POINT
 
 
 def test_kernels_of_five_microseconds():
