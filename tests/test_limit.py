@@ -60,10 +60,11 @@ def test_a_busy_host():
     assert_kept_and_reported(Played(replace(program, conditions=Conditions(host_load=1)), BALANCED))
 
 
-def test_a_round_of_launches_of_which_only_the_first_is_watched():
+@pytest.mark.parametrize("seed", range(4))
+def test_a_round_of_launches_of_which_only_the_first_is_watched(seed):
     calls = [shapes.call(COMPUTE, stock_s, f"k{i}") for i, stock_s in enumerate((0.0007, 0.0023, 0.0019))]
-    program = replace(shapes.looped(WORLD, [Gap(0.005), *calls], 20), conditions=Conditions(host_load=1.3))
-    played = Played(program, BALANCED)
+    program = replace(shapes.looped(WORLD, [Gap(0.005), *calls], 8), conditions=Conditions(host_load=1.3))
+    played = Played(program, BALANCED, seed=seed)
     assert sum(phase["time_s"] for phase in played.report["phases"]) > 0.9 * played.run.outcome.gpus[0].busy_s[-1]
     assert played.excess <= POINT
 
