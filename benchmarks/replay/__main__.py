@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -75,6 +76,11 @@ def run(args: argparse.Namespace) -> None:
     with args.runs.open("w") if args.runs else contextlib.nullcontext() as runs_file:
         worlds = _worlds(args)
         jobs = suite.jobs(worlds, args.seed, args.quick, args.seconds, args.parts, args.shapes)
+        jobs = [replace(job, traces=args.traces) for job in jobs if not args.only or job.seed in args.only]
+        if args.only and not jobs:
+            raise InputError("--only names no stream of this --seed")
+        if args.traces:
+            args.traces.mkdir(parents=True, exist_ok=True)
         found = {"format": 1, "seconds": args.seconds, **figures(_results_by_part(jobs, args.jobs, runs_file))}
     if "cost" in args.parts:
         found["quick_kernels"] = suite.cost(worlds, args.seed)
@@ -95,6 +101,8 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=suite.PARTS, default=suite.PARTS)
     parser.add_argument("--seconds", type=float, default=suite.SECONDS, help="of each stream at stock")
     parser.add_argument("--runs", type=Path, metavar="FILE", help="write a line of JSON for each run")
+    parser.add_argument("--only", nargs="+", type=int, metavar="SEED", help="only these streams, as --runs names them")
+    parser.add_argument("--traces", type=Path, metavar="FOLDER", help="keep first runs' traces for `clfreq explain`")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     parser.add_argument("--seed", type=int, default=0)

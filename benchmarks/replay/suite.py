@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from random import Random
 from statistics import fmean
 
@@ -42,6 +44,7 @@ class Job:
     seed: int
     seconds: float
     requests: Sequence[Request] = POLICIES
+    traces: Path | None = None  # a folder
 
     def results(self) -> list[Result]:
         bench = _Bench(self)
@@ -70,7 +73,8 @@ class _Bench:
         if job.part == "lookahead":
             made = {name: (run(job.seed, lookahead=name), job.seed) for name in LOOKAHEADS}
         else:
-            made = {FIRST: (first := run(job.seed), job.seed)}
+            name = "-".join([str(job.seed), *re.findall(r"\w+", request.name)]) + ".jsonl"
+            made = {FIRST: (first := run(job.seed, trace=job.traces and job.traces / name), job.seed)}
             if request in POLICIES:
                 made[SECOND] = run(job.seed + SECOND_SEED, profiles=first.profiles), job.seed + SECOND_SEED
         return {name: Run.of(self._truth(one, seed), one.reports, request) for name, (one, seed) in made.items()}
