@@ -114,3 +114,11 @@ def test_settings_that_keep_changing_do_not_hide_a_driver_that_ignores_them(sett
         before = core_mhz if step % 26 == 20 else before  # half a second late
         readback.sampled(now_s, Sample((follows and before) or 1410, 1593, 100), stock)
     assert any(faults) != follows
+
+
+def test_the_first_lower_clock_gets_its_time_however_late_it_comes():
+    readback, stock = Readback("GPU"), Clocks(1410, 1593)
+    for step in range(200):
+        now_s = step / 40
+        assert not readback.answered(now_s, now_s, stock if now_s < 3 else Clocks(900, 1593), is_shared=False)
+        readback.sampled(now_s, Sample(1410 if now_s < 3.5 else 900, 1593, 100), stock)

@@ -33,8 +33,8 @@ class _Watch:
     def __init__(self, kind: str, rounding: float) -> None:
         self.kind, self._rounding = kind, rounding
         self.reached_mhz = self.set_mhz = 0  # at the latest reading that was too high
-        self.has_come_down = False  # at any time
-        self._has_obeyed = False
+        self._has_come_down = self._has_obeyed = False
+        self._ever_high_s = self.high_since_s = math.inf  # the first reading that was too high, and that of this spell
         self.forget()
 
     def forget(self) -> None:
@@ -43,13 +43,18 @@ class _Watch:
 
     def read(self, now_s: float, reached_mhz: int, set_mhz: int, stock_mhz: int, has_settled: bool) -> None:
         is_lowered = stock_mhz * FLOOR_BELOW < reached_mhz < stock_mhz * (1 - self._rounding)
-        self.has_come_down |= is_lowered or self._has_obeyed
+        self._has_come_down |= is_lowered or self._has_obeyed
         if not stays_above(reached_mhz, set_mhz, stock_mhz, self._rounding):
+            self.high_since_s = math.inf
             has_arrived = reached_mhz >= set_mhz * (1 - self._rounding)
             self._has_obeyed |= has_arrived and stays_above(stock_mhz, set_mhz, stock_mhz, self._rounding)
             if has_arrived or reached_mhz > stock_mhz * FLOOR_BELOW:  # else it may only be idle
                 self.forget()
-        elif has_settled:
+            return
+        self._ever_high_s, self.high_since_s = min(self._ever_high_s, now_s), min(self.high_since_s, now_s)
+        # Settings that keep changing never settle, but no backlog explains a clock that has followed none of them.
+        is_overdue = now_s >= max(self._ever_high_s + LONGEST_BACKLOG_S, self.high_since_s + SETTLES_WITHIN_S)
+        if has_settled or (is_overdue and not self._has_come_down):
             self.reached_mhz, self.set_mhz = reached_mhz, set_mhz
             self._readings, self._first_s = self._readings + 1, min(self._first_s, now_s)
             least_s = LEAST_ONCE_OBEYED_S if self._has_obeyed else LEAST_S
@@ -67,24 +72,20 @@ class Readback:
         self._name = name
         self._set: Clocks | None = None
         self._settled_s = -math.inf
-        self._first_set_s = self._left_stock_s = math.inf
         self._watches = _Watch("core", CORE_ROUNDING), _Watch("memory", MEMORY_ROUNDING)
 
     def sampled(self, now_s: float, sample: Sample, stock: Clocks) -> None:
         if not self._set:
             return
-        # Settings that keep changing never settle, but no backlog explains a clock that has followed none of them.
-        is_overdue = now_s >= max(self._first_set_s + LONGEST_BACKLOG_S, self._left_stock_s + SETTLES_WITHIN_S)
         for watch, reached_mhz, set_mhz, stock_mhz in zip(self._watches, sample[:2], self._set, stock, strict=True):
             if reached_mhz:
-                has_settled = now_s >= self._settled_s or (is_overdue and not watch.has_come_down)
-                watch.read(now_s, reached_mhz, set_mhz, stock_mhz, has_settled)
+                watch.read(now_s, reached_mhz, set_mhz, stock_mhz, now_s >= self._settled_s)
 
     def answered(self, asked_s: float, now_s: float, clocks: Clocks | None, is_shared: bool) -> str | None:
         """The keeper says that these clocks are set; None is stock. Returns what the driver has ignored, if any."""
         if clocks != self._set:
-            if not self._set:
-                self._first_set_s, self._left_stock_s = min(self._first_set_s, now_s), now_s
+            for watch in self._watches if not clocks else ():
+                watch.high_since_s = math.inf
             self._set = clocks
             self._settled_s = min(max(self._settled_s, now_s) + SETTLES_WITHIN_S, now_s + LONGEST_BACKLOG_S)
             for watch in self._watches if is_shared else ():
