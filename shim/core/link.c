@@ -178,6 +178,13 @@ static void append(text *message, const void *bytes, size_t length, urgency how)
 void link_send(text *message, urgency how) { append(message, NULL, 0, how); }
 void link_send_with_bytes(text *message, const void *bytes, size_t length) { append(message, bytes, length, URGENT); }
 
+bool link_has_room(size_t length) {
+    pthread_mutex_lock(&lock);
+    bool has_room = unsent.length + length <= MAX_UNSENT_BYTES / 2;
+    pthread_mutex_unlock(&lock);
+    return has_room;
+}
+
 /* With the lock held. The watcher bounds the wait for the governor. This bounds the wait for a watcher that a driver
  * has blocked. */
 static void await_answer(const asker *me) {

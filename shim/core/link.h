@@ -28,6 +28,7 @@ void link_after_fork(void);
 text link_message(const char *op);
 void link_send(text *message, urgency);
 void link_send_with_bytes(text *message, const void *bytes, size_t length); /* urgently */
+bool link_has_room(size_t length); /* for bytes that the governor can do without */
 
 unsigned link_ticket(void);
 void link_ask(const char *op); /* waits for the answer, or until the link is down */
