@@ -69,6 +69,9 @@ class Binary(_Message, frozen=True):
     id: int
     hash: str
     bytes: int = 0
+    is_module: bool = False  # CUDA's: it may hold thousands of kernels, of which few are ever launched
+    packing: str = ""  # "lz4" for a block, "zstd" for a frame; none for plain text
+    unpacked_bytes: int = 0
 
 
 class Saved(_Message, frozen=True):
