@@ -1,4 +1,4 @@
-"""``install``, ``uninstall``, ``managed`` and ``report``: the shim, put between pyopencl and its OpenCL loader."""
+"""``install``, ``uninstall``, ``managed`` and ``report``: the shim, put between a program and OpenCL or CUDA."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from clfreq.core import settings
 from clfreq.core.errors import ControlError, InputError, say
 from clfreq.system import spawn
-from clfreq.taps import jobs, shim, startup
+from clfreq.taps import cuda, jobs, shim, startup
 
 if TYPE_CHECKING:
     from clfreq.reports import Report
@@ -24,7 +24,7 @@ _CACHED_BUILD = "create_built_program_from_source_cached"
 
 _lock = threading.RLock()
 _parents_job = os.environ.get(jobs.VARIABLE)
-_job = _parents_job  # the latest
+_job = jobs.of_family(startup.FAMILY, os.environ) if startup.armed_in else _parents_job  # the latest
 _is_governed_from_outside = startup.armed_in or (os.environ.get("CLFREQ_POLICY") and "_CLFREQ_GOVERNOR" in os.environ)
 # What install() set, then what each open managed() block did. The last one holds, and None is off.
 _layers: dict[object, Values | None] = {"base": settings.resolve() if _is_governed_from_outside else None}
@@ -77,7 +77,11 @@ def _apply() -> None:
     except (InputError, ControlError) as error:
         _detach()
         return _fail_open(error)
-    _job = os.environ[jobs.VARIABLE] = jobs.inherited(os.environ) or jobs.name(startup.FAMILY, os.environ)
+    try:
+        cuda.attach()
+    except ControlError as error:
+        _fail_open(error)
+    _job = os.environ[jobs.VARIABLE] = jobs.of_family(startup.FAMILY, os.environ)
     script = os.environ.get("_CLFREQ_GOVERNOR") or spawn.governor_script(startup.armed_in)
     atexit.unregister(_end)
     atexit.register(_end)  # before the interpreter takes pyopencl's objects apart
@@ -112,8 +116,9 @@ def _detach() -> None:
 
 
 def install(policy: str | None = None, max_slowdown: float | str | None = None, mode: str | None = None) -> None:
-    """Govern this process's pyopencl launches from now on, whether or not pyopencl has been imported yet.
+    """Govern this process's pyopencl and CUDA launches from now on.
 
+    It may come before or after any import, but must come before the first use of CUDA.
     What is not given comes from ``CLFREQ_POLICY``, ``CLFREQ_MAX_SLOWDOWN`` and ``CLFREQ_MODE``. Calling it again
     changes the settings. Raises ValueError for a wrong argument, and RuntimeError only under ``CLFREQ_STRICT=1``.
     """

@@ -84,12 +84,12 @@ def test_other_preloads_and_layers_are_kept():
     assert done.stdout.split() == [f"libm.so.6:{routes.SHIM}", f"mine.so:{routes.SHIM}"]
 
 
-def test_the_shim_needs_libc_alone_and_exports_little_but_opencl_names():
+def test_the_shim_needs_libc_alone_and_exports_little_but_the_apis_names():
     needed = [line.split()[-1] for line in run(["objdump", "-p", routes.SHIM]).stdout.splitlines() if "NEEDED" in line]
     assert set(needed) <= {"libc.so.6", "libdl.so.2", "libpthread.so.0"}  # one library from glibc 2.34 on
     names = [line.split()[-1] for line in run(["nm", "-D", "--defined-only", routes.SHIM]).stdout.splitlines()]
     assert "clInitLayer" in names
-    assert [name for name in names if not re.match("cl[A-Z]", name)] == ["__asan_default_options"]
+    assert [name for name in names if not re.match("c[lu][A-Z]", name)] == ["__asan_default_options", "dlsym"]
 
 
 @pytest.mark.parametrize("switch", ["auto", "launch"])

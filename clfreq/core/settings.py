@@ -12,9 +12,10 @@ from clfreq.core.policy import Policy, parse_name, parse_slowdown
 MODES = ("control", "observe", "off")
 SWITCHES = ("auto", "launch")
 LIMITS_ON = ("wall", "gpu")
+APIS = ("opencl", "cuda")
 # In the order in which the shim sends them.
 VARIABLES = tuple(
-    f"CLFREQ_{name}" for name in "POLICY MAX_SLOWDOWN MODE SWITCH CLOCKS HOST_WATTS STRICT LIMIT_ON".split()
+    f"CLFREQ_{name}" for name in "POLICY MAX_SLOWDOWN MODE SWITCH CLOCKS HOST_WATTS STRICT LIMIT_ON APIS".split()
 )
 
 
@@ -50,14 +51,30 @@ def _watts(text: str) -> float:
     return float(match[1].replace(",", "."))
 
 
+def parse_apis(value: str) -> tuple[str, ...]:
+    named = tuple(re.findall(r"[^\s,;:+]+", value.lower()))
+    if not set(named) <= set(APIS):
+        raise InputError(f"CLFREQ_APIS is {value!r}: use {' or '.join(APIS)}, or both with a comma between")
+    return named or APIS
+
+
 def is_strict(value: str) -> bool:
     return value.strip().lower() in ("1", "true", "yes")
 
 
 def parse(
-    policy: str, slowdown: str, mode: str, switch: str, clocks: str, host_watts: str, strict: str, limit_on: str = ""
+    policy: str,
+    slowdown: str,
+    mode: str,
+    switch: str,
+    clocks: str,
+    host_watts: str,
+    strict: str,
+    limit_on: str = "",
+    apis: str = "",
 ) -> Settings:
     """An empty string leaves the default. Raises InputError."""
+    parse_apis(apis)  # the shim alone acts on it
     return Settings(
         Policy(parse_name(policy.strip() or "balanced"), parse_slowdown(slowdown) if slowdown.strip() else None),
         parse_word("CLFREQ_MODE", mode, MODES),

@@ -77,6 +77,7 @@ class Job:
         self._totals: kernels.Totals = {}  # of the other processes that have ended
         self._titled_by: int | None = None  # the process whose settings those are
         self._rejected: set[str] = set()  # the programs that the user has been told of
+        self._shared_by: dict[GovernedGpu, str] = {}
         self._tracer = Tracer(None, self.notices.note)
         self._saving = machine.errands()
         self._attentive_until_s = -math.inf
@@ -259,6 +260,8 @@ class Job:
         except (ControlError, InputError) as error:
             self.notices.complain(str(error), [process])
             return None
+        if message.shared_by:
+            self._shared_by[self.gpus[gpu.uuid]] = message.shared_by
         self._admit(process, self.gpus[gpu.uuid], process.settings)
         return self.gpus[gpu.uuid]
 
@@ -276,9 +279,14 @@ class Job:
 
         return Context(self._machine, lookahead, self._tracer, pids, self.notices.note, complain)
 
+    def _refusal_of(self, gpu: GovernedGpu) -> str | None:
+        if way := self._shared_by.get(gpu):
+            return f"the {gpu.gpu.name} is shared through {way}, so its clocks are other jobs' too"
+        return self.refusal
+
     def _admit(self, process: Process, gpu: GovernedGpu, settings: Settings) -> Settings:
         """The settings that the process gets on this GPU."""
-        if fault := (settings.mode == "control" and self.refusal) or gpu.fault_in(settings):
+        if fault := (settings.mode == "control" and self._refusal_of(gpu)) or gpu.fault_in(settings):
             self.notices.complain(fault, [process])
             gpu.refusal = fault
             return settings._replace(mode="observe", clocks=None)
@@ -290,6 +298,10 @@ class Job:
     def _slot(self, process: Process, message: shim.Slot) -> None:
         program = process.programs.get(message.program) or Program.unknown(message.program)
         gpu, settings = process.gpus.get(message.device), self._settings(process, message.settings)
+        if message.api == "cuda" and settings.switch == "launch":
+            settings = settings._replace(switch="auto")
+            if settings.mode == "control":
+                self.notices.note("CLFREQ_SWITCH=launch cannot hold CUDA's launches back; using auto", [process])
         slot = Slot(process.number, message, program, gpu, self._admit(process, gpu, settings) if gpu else settings)
         process.slots.append(slot)
         self.programs.hurry(program)

@@ -73,6 +73,7 @@ class Slot:
 @dataclass(frozen=True)
 class KernelTotal:
     name: str
+    api: str
     program: Program
     launches: int
     watched: int
@@ -88,7 +89,7 @@ class KernelTotal:
         busy_s, launch = slot.busy_s, slot.launch
         rank = slot.gpu is not None, launch is not None, busy_s, slot.launches
         counts = slot.launches, int(slot.watched.count)
-        return cls(slot.name, slot.program, *counts, busy_s, rank, slot.gpu, launch, slot.settings)
+        return cls(slot.name, slot.first.api, slot.program, *counts, busy_s, rank, slot.gpu, launch, slot.settings)
 
     def plus(self, other: KernelTotal) -> KernelTotal:
         return replace(

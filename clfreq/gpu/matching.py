@@ -11,12 +11,12 @@ from clfreq.gpu.base import Gpu
 
 @dataclass(frozen=True)
 class Device:
-    """An OpenCL device's identity."""
+    """An OpenCL or CUDA device's identity."""
 
     name: str
     uuid: str | None = None
     pci: str | None = None
-    index: int = 0  # on its platform
+    index: int = 0  # in its API's own order
 
 
 def _digits(uuid: str) -> str:
@@ -24,7 +24,7 @@ def _digits(uuid: str) -> str:
 
 
 def match(device: Device, gpus: Sequence[Gpu], forced: str | None = None) -> tuple[Gpu, str]:
-    """The device's GPU, and what matched. NVML's order is not OpenCL's, so a real GPU is never matched by index."""
+    """The device's GPU, and what matched. NVML's order is neither API's, so a real GPU is never matched by index."""
     if forced:
         for gpu in gpus:
             if _digits(gpu.uuid) == _digits(forced):
@@ -38,4 +38,4 @@ def match(device: Device, gpus: Sequence[Gpu], forced: str | None = None) -> tup
             return gpu, "pci"
     if gpus and gpus[0].simulated:
         return gpus[device.index % len(gpus)], "simulation"
-    raise ControlError(f"no GPU that NVML lists matches the OpenCL device {device.name}")
+    raise ControlError(f"no GPU that NVML lists matches the device {device.name}")

@@ -19,3 +19,7 @@ def inherited(env: Mapping[str, str]) -> str | None:
     """The job of a parent, unless a variable that its governor has already read is now different."""
     job = env.get(VARIABLE, "")
     return job if job.endswith(_signature(env)) else None
+
+
+def of_family(family: str, env: Mapping[str, str]) -> str:
+    return inherited(env) or name(family, env)

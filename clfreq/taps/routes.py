@@ -1,4 +1,4 @@
-"""The variables that bring the shim into any program, however it reaches OpenCL."""
+"""The variables that bring the shim into any program, however it reaches OpenCL or CUDA."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _joined(name: str, added: str, first: bool) -> str:
 
 
 def variables() -> dict[str, str]:
-    """Preloading serves programs that are linked to a loader, and the layer those that dlopen one.
+    """Preloading serves CUDA and programs that are linked to an OpenCL loader, and the layer those that dlopen one.
 
     Where the loader ignores layers, a proxy takes its name: see shim/opencl/proxy/empty.c.
     """

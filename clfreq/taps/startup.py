@@ -1,4 +1,4 @@
-"""Runs something as soon as pyopencl has been imported. clfreq.pth loads this while Python starts, so it is tiny."""
+"""Gets ready for pyopencl and for CUDA. clfreq.pth loads this while Python starts, so it is tiny."""
 
 from __future__ import annotations
 
@@ -50,11 +50,25 @@ def with_pyopencl(action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Finder(action))
 
 
+def _has_cuda_driver() -> bool:
+    try:
+        import _ctypes  # a tenth of the time that ctypes takes
+
+        _ctypes.dlopen("libcuda.so.1", os.RTLD_NOW)
+    except (ImportError, OSError):
+        return False
+    return True
+
+
 def arm(install: Callable[[], None]) -> None:
-    """For ``CLFREQ_POLICY=… python app.py``. A program that never imports pyopencl is left alone."""
+    """For ``CLFREQ_POLICY=… python app.py``. A program that uses neither API is left alone."""
     global armed_in
     try:
         armed_in = os.getcwd()
     except OSError:
         armed_in = "/"
     with_pyopencl(install)
+    if "_CLFREQ_GOVERNOR" not in os.environ and _has_cuda_driver():  # with that variable, the shim is preloaded
+        from clfreq.taps import cuda
+
+        cuda.arm(FAMILY, armed_in)

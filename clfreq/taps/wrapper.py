@@ -148,7 +148,7 @@ class Wrapper:
         become(command, self.env)
 
     def _start_governor(self) -> socket.socket:
-        """At the job's first OpenCL call, so that a command without any costs nothing."""
+        """At the job's first use of a GPU, so that a command without any costs nothing."""
         self.governor, self._heard_s = hello.connect(self.env[jobs.VARIABLE]), time.monotonic()
         self.governor.sendall(hello.WRAPPER)
         with self._listener, contextlib.suppress(OSError):  # whoever has connected then finds that the governor is gone

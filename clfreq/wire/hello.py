@@ -6,7 +6,7 @@ import json
 import socket
 from typing import Any, NamedTuple
 
-SHIM = b"\x02"  # also the version of the messages in wire.shim
+SHIM = b"\x03"  # also the version of the messages in wire.shim
 WRAPPER = b"w"  # keeps the governor alive between the job's processes
 FINISH = b"f"  # from the wrapper: write the report, and send it
 REPORT = b"r"

@@ -7,14 +7,15 @@ hold one character for each of the application's bytes. Times are nanoseconds of
 from __future__ import annotations
 
 from enum import Enum
+from typing import Literal
 
 import msgspec
 
 # Which launches the shim watches, and how. docs/shim.md gives the reasons.
 ALWAYS_WATCHED_NS = 4_000_000  # every launch of a kernel that takes this long
 WATCH_EVERY_NS = 10_000_000  # otherwise, on average, one in this much work or time on each queue
-LEAST_COST_NS = 20_000  # the work that a launch counts for, however short it is
-MAX_BAG = 32  # different slots that may go unwatched between two watched launches
+LEAST_COST_NS = 20_000  # the work that a launch counts for, however short it is, where only polling times it
+MAX_BAG = 255  # different slots that may go unwatched between two watched launches
 POLL_NS = 487_000  # not round, so that no program's own timer keeps step with it
 SLOWEST_POLL_NS = 4_000_000
 ANNOUNCED_NS = 20_000_000  # the start of a launch that takes this long, or was never timed, is sent at once
@@ -35,10 +36,11 @@ class Configure(_Message, frozen=True):
 class Device(_Message, frozen=True):
     id: int
     name: str
-    index: int  # on its platform
+    index: int  # in its API's own order
     extensions: str = ""
     uuid: str | None = None
     pci: str | None = None
+    shared_by: Literal["", "MIG", "MPS"] = ""
 
 
 class Build(_Message, frozen=True):
@@ -92,6 +94,7 @@ class Slot(_Message, frozen=True):
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] = ()
     arguments: tuple[int | str, ...] = ()  # a buffer's size, or a value's bytes in hexadecimal
+    api: str = "opencl"
 
 
 class Start(_Message, frozen=True):

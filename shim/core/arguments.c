@@ -3,7 +3,6 @@
 #include "hash.h"
 
 enum { BUFFERS = 4096 };
-enum { LARGEST_COUNT = 0x30000000 }; /* floats, negative numbers and pointers lie above this, and rarely bound a loop */
 
 /* A later buffer may push out an earlier one, whose size is then unknown. */
 static struct {
@@ -45,7 +44,7 @@ void arguments_set(arguments *all, unsigned index, size_t size, const void *valu
     if (index >= MAX_ARGUMENTS) return;
     argument *a = &all->list[index];
     uint64_t number = store(a, size, value);
-    unsigned new_magnitude = number < LARGEST_COUNT ? magnitude(number) : 0;
+    unsigned new_magnitude = count_magnitude(number);
     if (new_magnitude == a->magnitude) return;
     all->hash ^= mix(index, a->magnitude << 8) ^ mix(index, new_magnitude << 8);
     a->magnitude = new_magnitude;

@@ -25,6 +25,10 @@ static inline unsigned magnitude(uint64_t value) {
     return 16 * shift + (value >> shift);
 }
 
+/* Floats, negative numbers and pointers lie above the largest count, and rarely bound a loop. */
+enum { LARGEST_COUNT = 0x30000000 };
+static inline unsigned count_magnitude(uint64_t value) { return value < LARGEST_COUNT ? magnitude(value) : 0; }
+
 void arguments_note_buffer(void *buffer, size_t bytes); /* an argument with this value will stand for its size */
 void arguments_set(arguments *, unsigned index, size_t size, const void *value);
 void arguments_print(const arguments *, text *message); /* as a JSON list */

@@ -10,17 +10,17 @@
  *   slots      launches that are alike, and what they cost; `arguments` says which arguments are alike
  *   settings   the user's variables
  *   link       the connection to the governor, which `connect` finds or has `start` start; its words are in `wire`
- *   bag, text, say, descriptors, records, imports, inside, hash, clock, sanitizer
+ *   bag, text, say, descriptors, records, symbols, inside, hash, clock, sanitizer
  *
- * The core reaches a tap through three things that the tap hands it: a `session_tap`, a launch's `get_name`, and a
+ * The core reaches a tap through three things that the tap hands it: a `session_tap`, a launch's `describe`, and a
  * watch's `watch_calls`. */
 #pragma once
 
 #include "clock.h"
-#include "imports.h"
 #include "inside.h"
 #include "launches.h"
 #include "link.h"
 #include "records.h"
 #include "say.h"
 #include "session.h"
+#include "symbols.h"

@@ -5,7 +5,8 @@
 #include <stdbool.h>
 
 extern pthread_key_t inside_key;
+extern _Atomic bool inside_has_key; /* made at first use: another library's constructor may call before the shim's */
 
-static inline bool is_inside_shim(void) { return pthread_getspecific(inside_key); }
-static inline void enter_shim(void) { pthread_setspecific(inside_key, &inside_key); }
+static inline bool is_inside_shim(void) { return inside_has_key && pthread_getspecific(inside_key); }
+void enter_shim(void);
 static inline void leave_shim(void) { pthread_setspecific(inside_key, NULL); }

@@ -7,11 +7,9 @@ static _Atomic bool has_refused;
 
 /* With the lock held. */
 static watch *watch_if_due(const launch *l) {
-    if (l->slot == NO_SLOT || !l->queue->can_be_watched) return NULL;
+    if (l->slot == NO_SLOT || !l->queue->traits.can_be_watched) return NULL;
     if (!l->wants_gate && !queue_wants_watch(l->queue, l->slot)) return NULL;
-    watch *w = malloc(l->watch_bytes);
-    if (w) queue_fill_watch(l->queue, l->slot, w);
-    return w;
+    return queue_make_watch(l->queue, l->slot, l->watch_bytes);
 }
 
 bool launch_begin(launch *l) {
@@ -19,8 +17,9 @@ bool launch_begin(launch *l) {
     bool is_new_slot = false;
     l->slot = NO_SLOT;
     l->watch = NULL;
-    l->wants_gate = chosen->gated;
+    l->wants_gate = false;
     if (l->shape.kernel) {
+        l->wants_gate = chosen->gated && l->queue->traits.can_be_gated;
         pthread_mutex_lock(&lock);
         l->slot = slots_find(&l->shape, l->queue->device, chosen, &is_new_slot);
         l->watch = watch_if_due(l);
@@ -33,6 +32,15 @@ bool launch_begin(launch *l) {
     has_refused = true;
     launch_end(l, false);
     return false;
+}
+
+void launch_drop_watch(launch *l) {
+    pthread_mutex_lock(&lock);
+    queue_take_back(l->queue, l->slot, l->watch);
+    bag_add(&l->queue->unwatched, l->slot, 1);
+    pthread_mutex_unlock(&lock);
+    free(l->watch);
+    l->watch = NULL;
 }
 
 void launch_take_back(launch *l) {

@@ -7,7 +7,7 @@
 #include "slots.h"
 
 typedef struct {
-    /* From the tap. Where `shape.kernel` is NULL, the launch runs unseen. */
+    /* From the tap. Where `shape.kernel` is zero, the launch runs unseen. */
     launch_shape shape;
     queue_state *queue;
     size_t watch_bytes; /* the size of the tap's own struct, which begins with a `watch` */
@@ -20,6 +20,9 @@ typedef struct {
 
 /* False if the launch must fail, under CLFREQ_STRICT=1. It is then over, with no launch_end. */
 bool launch_begin(launch *);
+
+/* For a tap that cannot follow this launch after all. It goes into the bag, and the next one is watched. */
+void launch_drop_watch(launch *);
 
 void launch_take_back(launch *);
 static inline void launch_end(launch *l, bool is_enqueued) {

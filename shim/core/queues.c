@@ -1,5 +1,7 @@
 #include "queues.h"
 
+#include <stdlib.h>
+
 #include "clock.h"
 #include "hash.h"
 #include "link.h"
@@ -12,10 +14,9 @@ enum { UNTIMED_COST_NS = WATCH_EVERY_NS / 8 }; /* beyond the first limit, what a
 
 static _Atomic uint64_t queues_started;
 
-void queue_start(queue_state *queue, uint64_t device, bool in_order, bool can_be_watched) {
+void queue_start(queue_state *queue, uint64_t device, queue_traits traits) {
     queue->device = device;
-    queue->in_order = in_order;
-    queue->can_be_watched = can_be_watched;
+    queue->traits = traits;
     queue->random = now_ns();
     pthread_mutex_init(&queue->ordering, NULL);
     queue->id = ++queues_started;
@@ -31,7 +32,7 @@ static int64_t draw_threshold_ns(queue_state *queue) {
 static bool is_due(queue_state *queue, unsigned slot, unsigned open_watches) {
     int64_t cost_ns = slot_cost_ns(slot);
     if (!cost_ns) cost_ns = open_watches < MAX_UNTIMED_WATCHES ? ALWAYS_WATCHED_NS : UNTIMED_COST_NS;
-    queue->unwatched_ns += max_ns(cost_ns, LEAST_COST_NS);
+    queue->unwatched_ns += queue->traits.is_timed_exactly ? cost_ns : max_ns(cost_ns, LEAST_COST_NS);
 
     /* By the coarse clock, a gap that is longer than every threshold can seem a tick shorter than one of them. */
     int64_t now = coarse_now_ns();
@@ -55,12 +56,19 @@ bool queue_wants_watch(queue_state *queue, unsigned slot) {
     return false;
 }
 
-void queue_fill_watch(queue_state *queue, unsigned slot, watch *w) {
-    *w = (watch){.slot = slot, .queue = queue->id, .in_order = queue->in_order, .before = queue->unwatched};
+watch *queue_make_watch(queue_state *queue, unsigned slot, size_t tap_bytes) {
+    size_t bag_bytes = queue->unwatched.size * sizeof(bag_entry);
+    char *memory = malloc(tap_bytes + bag_bytes);
+    if (!memory) return NULL;
+    watch *w = (watch *)memory;
+    *w = (watch){.slot = slot, .queue = queue->id, .in_order = queue->traits.in_order};
+    w->bag = memcpy(memory + tap_bytes, queue->unwatched.entries, bag_bytes);
+    w->bag_size = queue->unwatched.size;
     queue->unwatched.size = 0;
     queue->unwatched_ns = 0;
     queue->watched_at_ns = coarse_now_ns();
     queue->threshold_ns = draw_threshold_ns(queue);
+    return w;
 }
 
 void queue_take_back(queue_state *queue, unsigned slot, const watch *w) {
@@ -68,7 +76,6 @@ void queue_take_back(queue_state *queue, unsigned slot, const watch *w) {
         bag_remove_one(&queue->unwatched, slot);
         return;
     }
-    for (unsigned i = 0; i < w->before.size; i++)
-        bag_add(&queue->unwatched, w->before.entries[i].slot, w->before.entries[i].count);
+    for (unsigned i = 0; i < w->bag_size; i++) bag_add(&queue->unwatched, w->bag[i].slot, w->bag[i].count);
     queue->threshold_ns = 0; /* the next launch is watched in its place */
 }

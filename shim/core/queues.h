@@ -7,9 +7,14 @@
 #include "watcher.h"
 
 typedef struct {
+    bool in_order, can_be_watched, can_be_gated;
+    bool is_timed_exactly; /* by the driver, so that the cost of even the shortest launch is known */
+} queue_traits;
+
+typedef struct {
     _Atomic uint64_t id; /* zero until queue_start; never reused in the process */
     uint64_t device;     /* as the governor knows it */
-    bool in_order, can_be_watched;
+    queue_traits traits;
     pthread_mutex_t ordering; /* held from a watched launch's enqueue to its watcher_add, which must keep that order */
 
     /* Since the last watched launch. */
@@ -22,9 +27,9 @@ typedef struct {
 } queue_state;
 
 /* For a zeroed state, once. Other threads may use it as soon as it has an id. */
-void queue_start(queue_state *, uint64_t device, bool in_order, bool can_be_watched);
+void queue_start(queue_state *, uint64_t device, queue_traits);
 
 /* One thread at a time, for the rest. */
-bool queue_wants_watch(queue_state *, unsigned slot);              /* if not, the launch has gone into the bag */
-void queue_fill_watch(queue_state *, unsigned slot, watch *);      /* hands it the bag, and begins the next stretch */
+bool queue_wants_watch(queue_state *, unsigned slot);                    /* if not, the launch has gone into the bag */
+watch *queue_make_watch(queue_state *, unsigned slot, size_t tap_bytes); /* it takes the bag; NULL without memory */
 void queue_take_back(queue_state *, unsigned slot, const watch *); /* a launch, watched or not, that did not happen */

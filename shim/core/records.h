@@ -6,7 +6,7 @@
 
 #include "hash.h"
 
-enum { RECORD_BUCKETS = 512 };
+enum { RECORD_BUCKETS = 2048 };
 
 /* Each kind of record begins with this. */
 typedef struct record {

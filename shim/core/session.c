@@ -47,7 +47,10 @@ void session_add_tap(session_tap *tap) {
 }
 
 static void make_taps_forget(bool is_new_governor) {
-    for (session_tap *tap = taps; tap; tap = tap->next) tap->forget(is_new_governor);
+    for (session_tap *tap = taps; tap; tap = tap->next) {
+        tap->choice = TAP_UNDECIDED;
+        tap->forget(is_new_governor);
+    }
 }
 
 /* Ending. */
@@ -180,6 +183,7 @@ static void decide_from_environment(void) {
     const char *slowdown = getenv(SETTING_VARIABLES[SETTING_MAX_SLOWDOWN]);
     const char *mode = getenv(SETTING_VARIABLES[SETTING_MODE]);
     session_state = policy && *policy ? decide(policy, slowdown, mode) : SESSION_OFF;
+    if (start_command) return; /* it has been armed */
 
     const char *given_job = getenv("_CLFREQ_JOB"), *command = getenv("_CLFREQ_GOVERNOR");
     if (given_job)
@@ -223,6 +227,21 @@ bool session_configure(const char *new_job, const char *command, const char *pol
     if (!current_settings->strict) return true;
     link_ask(OP_ANALYSED);
     return !link_has_failed;
+}
+
+void session_arm(const char *new_job, const char *command) {
+    take_lock();
+    snprintf(job, sizeof job, "%s", new_job);
+    free(start_command);
+    start_command = strdup(command);
+    has_own_job = !getenv("_CLFREQ_JOB");
+    drop_lock();
+}
+
+bool session_attach(const char *api) {
+    for (session_tap *tap = taps; tap; tap = tap->next)
+        if (!strcmp(tap->api, api) && tap->attach && tap_is_wanted(tap)) return tap->attach();
+    return true;
 }
 
 /* In between. */

@@ -2,16 +2,30 @@
 #pragma once
 #include <stdbool.h>
 
+#include "settings.h"
+
 /* What the session tells each tap. */
 typedef struct session_tap {
+    const char *api; /* its name in CLFREQ_APIS */
     /* Calls have gone unseen, so a handle may now mean another object. A new governor also knows no device or program.
      */
     void (*forget)(bool is_new_governor);
     void (*after_fork)(void); /* in the child */
+    /* For clfreq.install(), if the tap needs no help to get in. False if the API is in use already, out of its reach.
+     */
+    bool (*attach)(void);
+
+    /* The session's own. */
+    _Atomic enum { TAP_UNDECIDED, TAP_WANTED, TAP_UNWANTED } choice;
     struct session_tap *next;
 } session_tap;
 
 void session_add_tap(session_tap *); /* from a constructor */
+
+static inline bool tap_is_wanted(session_tap *tap) {
+    if (tap->choice == TAP_UNDECIDED) tap->choice = settings_want_api(tap->api) ? TAP_WANTED : TAP_UNWANTED;
+    return tap->choice == TAP_WANTED;
+}
 
 typedef enum { SESSION_UNDECIDED, SESSION_WANTED, SESSION_ON, SESSION_OFF } session_stage;
 extern _Atomic session_stage session_state;
@@ -28,6 +42,8 @@ static inline bool session_turns_on(void) {
 /* For clfreq/taps/shim.py. Configuring is false for a failure under CLFREQ_STRICT=1. */
 bool session_configure(const char *job, const char *command, const char *policy, const char *slowdown,
                        const char *mode);
+bool session_attach(const char *api);                   /* see session_tap */
+void session_arm(const char *job, const char *command); /* for when the first intercepted call turns the shim on */
 void session_pause(void);
 void session_end(bool for_good);
 

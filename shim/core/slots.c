@@ -39,26 +39,28 @@ static void print_sizes(text *message, const char *field, const size_t *sizes, u
     text_add_string(message, "]");
 }
 
+void slot_describe(text *message, const char *api, uint64_t program, const char *name, const arguments *all) {
+    text_print(message, ",\"api\":\"%s\",\"program\":%" PRIu64 ",\"name\":", api, program);
+    text_quote(message, name);
+    if (!all) return;
+    text_add_string(message, ",\"arguments\":");
+    arguments_print(all, message);
+}
+
 static void declare(unsigned slot, const launch_shape *shape, uint64_t device, const settings *chosen) {
-    char name[NAME_BYTES] = "";
-    shape->get_name(shape, name);
     text message = link_message(OP_SLOT);
-    text_print(&message, ",\"id\":%u,\"program\":%" PRIu64 ",\"device\":%" PRIu64, slot, shape->kernel->program,
-               device);
-    text_add_string(&message, ",\"name\":");
-    text_quote(&message, name);
+    text_print(&message, ",\"id\":%u,\"device\":%" PRIu64, slot, device);
+    shape->describe(shape, &message);
     text_add_string(&message, ",\"settings\":");
     text_add_string(&message, chosen->json);
     print_sizes(&message, "global_size", shape->global_size, shape->dimensions);
     print_sizes(&message, "local_size", shape->local_size, shape->dimensions);
-    text_add_string(&message, ",\"arguments\":");
-    arguments_print(&shape->kernel->arguments, &message);
     link_send(&message, URGENT);
 }
 
 int slots_find(const launch_shape *shape, uint64_t device, const settings *chosen, bool *is_new) {
-    uint64_t kernel_key = mix(mix(shape->kernel->identity, device), chosen->hash);
-    uint64_t key = mix(kernel_key, shape->kernel->arguments.hash);
+    uint64_t kernel_key = mix(mix(shape->kernel, device), chosen->hash);
+    uint64_t key = mix(kernel_key, shape->arguments_hash);
     for (unsigned i = 0; i < shape->dimensions; i++) key = mix(key, magnitude(shape->global_size[i]));
     uint32_t found = get(key);
     if (found) return found - 1;

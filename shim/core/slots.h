@@ -5,23 +5,22 @@
 
 #include "arguments.h"
 #include "settings.h"
+#include "text.h"
 #include "wire.h"
 
-enum { NO_SLOT = -1, NAME_BYTES = 1024 };
-
-typedef struct {
-    _Atomic uint64_t identity; /* a hash of its program and name; zero until its first launch */
-    _Atomic uint64_t program;  /* as the governor knows it */
-    arguments arguments;
-} kernel_state;
+enum { NO_SLOT = -1 };
 
 /* What decides a launch's slot. */
 typedef struct launch_shape {
-    const kernel_state *kernel;
+    uint64_t kernel; /* a hash of its program and name, which is never zero */
+    uint64_t arguments_hash;
     unsigned dimensions;
-    const size_t *global_size, *local_size; /* in work-items; the second may be NULL */
-    void (*get_name)(const struct launch_shape *, char name[static NAME_BYTES]); /* called for a new slot alone */
+    const size_t *global_size, *local_size;                       /* in work-items; the second may be NULL */
+    void (*describe)(const struct launch_shape *, text *message); /* of a new slot, by calling slot_describe */
 } launch_shape;
+
+/* The program is as the governor knows it. The arguments may be NULL. */
+void slot_describe(text *message, const char *api, uint64_t program, const char *name, const arguments *);
 
 /* One thread at a time, for these two. NO_SLOT once all are taken. */
 int slots_find(const launch_shape *, uint64_t device, const settings *, bool *is_new);

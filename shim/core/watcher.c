@@ -66,8 +66,8 @@ static void report_end(const watch *w, int64_t end_ns, bool has_succeeded, bool 
     text_print(&message, ",\"queued_ns\":%" PRId64 ",\"start_ns\":%" PRId64 ",\"end_ns\":%" PRId64, w->queued_ns,
                w->start_ns, end_ns);
     text_add_string(&message, ",\"bag\":[");
-    for (unsigned i = 0; i < w->before.size; i++)
-        text_print(&message, "%s[%u,%u]", i ? "," : "", w->before.entries[i].slot, w->before.entries[i].count);
+    for (unsigned i = 0; i < w->bag_size; i++)
+        text_print(&message, "%s[%u,%u]", i ? "," : "", w->bag[i].slot, w->bag[i].count);
     text_print(&message, "],\"more\":%s,\"ok\":%s", json_bool(has_more), json_bool(has_succeeded));
     if (w->ticket) text_print(&message, ",\"ticket\":%u,\"held_ns\":%" PRId64, w->ticket, w->held_ns);
     link_send(&message, w->ticket ? URGENT : BATCHED);
@@ -140,7 +140,7 @@ static void finish(watch *w, const sweep *s, outcome result, bool has_more) {
         end_ns = w->start_ns + exact_ns;
     else if (exact_ns)
         w->start_ns = end_ns - exact_ns;
-    if (w->before.size) linger_until_ns = s->now + LINGER_NS;
+    if (w->bag_size) linger_until_ns = s->now + LINGER_NS;
     slot_note_duration(w->slot, end_ns - w->start_ns);
     report_end(w, end_ns, result == SUCCEEDED, has_more);
 }

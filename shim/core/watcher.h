@@ -16,7 +16,7 @@ typedef struct {
     bool (*is_ready)(watch *);       /* whether all that the launch waits for is done, but for its gate */
     outcome (*outcome)(watch *);     /* asked once it is ready and its gate is open */
     int64_t (*duration_ns)(watch *); /* of a finished launch by the driver's own clock, or zero */
-    void (*open_gate)(watch *);      /* once, if `is_gated` */
+    void (*open_gate)(watch *);      /* once, if `is_gated`; NULL in a tap with no gates */
     void (*release)(watch *);        /* whatever the tap holds, finished or not, on any thread; not the memory */
 } watch_calls;
 
@@ -25,7 +25,8 @@ struct watch {
     unsigned slot;
     uint64_t queue;
     bool in_order;
-    bag before;
+    unsigned bag_size;
+    const bag_entry *bag; /* the unwatched launches before it, in the watch's own memory */
 
     /* From the tap. */
     const watch_calls *calls;

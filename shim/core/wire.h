@@ -2,11 +2,11 @@
 /* clang-format off */
 #pragma once
 
-#define PROTOCOL_VERSION 2
+#define PROTOCOL_VERSION 3
 #define ALWAYS_WATCHED_NS 4000000
 #define WATCH_EVERY_NS 10000000
 #define LEAST_COST_NS 20000
-#define MAX_BAG 32
+#define MAX_BAG 255
 #define POLL_NS 487000
 #define SLOWEST_POLL_NS 4000000
 #define ANNOUNCED_NS 20000000
@@ -35,6 +35,9 @@
 #define ANSWER_FAIL "fail"
 #define ANSWER_OFF "off"
 
+#define API_OPENCL "opencl"
+#define API_CUDA "cuda"
+
 enum {
     SETTING_POLICY,
     SETTING_MAX_SLOWDOWN,
@@ -44,6 +47,7 @@ enum {
     SETTING_HOST_WATTS,
     SETTING_STRICT,
     SETTING_LIMIT_ON,
+    SETTING_APIS,
     SETTING_COUNT
 };
 static const char *const SETTING_VARIABLES[] = {
@@ -55,6 +59,7 @@ static const char *const SETTING_VARIABLES[] = {
     "CLFREQ_HOST_WATTS",
     "CLFREQ_STRICT",
     "CLFREQ_LIMIT_ON",
+    "CLFREQ_APIS",
 };
 
 #define LEAST_LIMITS(X) \

@@ -60,7 +60,7 @@ int enqueue_watched(const opencl_launch *l, queue_record *queue, WAIT_PARAMETERS
     if (waits) memcpy(w->needs, wait_list, waits * sizeof(handle));
 
     pthread_mutex_lock(&queue->state.ordering);
-    handle marker = queue->state.in_order ? enqueue_marker(cl, l->queue) : NULL;
+    handle marker = queue->state.traits.in_order ? enqueue_marker(cl, l->queue) : NULL;
     w->gate = l->core.wants_gate ? gate_create(cl, queue->context) : NULL;
     w->needs[waits] = w->gate;
     w->core.is_gated = w->gate != NULL;

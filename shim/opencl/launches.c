@@ -1,9 +1,11 @@
 /* The hot path: OpenCL's two ways to launch a kernel. */
 #include "opencl.h"
 
-static void get_name(const launch_shape *shape, char name[static NAME_BYTES]) {
+static void describe(const launch_shape *shape, text *message) {
     const opencl_launch *l = (const void *)((const char *)shape - offsetof(opencl_launch, core.shape));
+    char name[NAME_BYTES] = "";
     get_kernel_name(l->cl, l->kernel, name);
+    slot_describe(message, API_OPENCL, l->known->program, name, &l->known->arguments);
 }
 
 /* Any other launch goes to the driver untouched, which has an error code for it. */
@@ -17,8 +19,10 @@ static inline int on_launch(opencl_launch *l, WAIT_PARAMETERS) {
     queue_record *queue = is_seen ? know_queue(l->cl, l->queue) : NULL;
     kernel_record *kernel = queue ? know_kernel(l->cl, l->kernel, queue->device) : NULL;
     if (kernel) {
-        l->core.shape.kernel = &kernel->state;
-        l->core.shape.get_name = get_name;
+        l->known = kernel;
+        l->core.shape.kernel = kernel->identity;
+        l->core.shape.arguments_hash = kernel->arguments.hash;
+        l->core.shape.describe = describe;
         l->core.queue = &queue->state;
         l->core.watch_bytes = sizeof(opencl_watch) + (waits + 1ul) * sizeof(handle);
     }

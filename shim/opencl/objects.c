@@ -18,7 +18,7 @@ int on_clSetKernelArg(const opencl *cl, handle kernel, unsigned index, size_t si
     if (status || !value) return status;
     kernel_record *k = record_find(&kernels, kernel);
     if (!k) k = record_claim(&kernels, kernel);
-    if (k) arguments_set(&k->state.arguments, index, size, value);
+    if (k) arguments_set(&k->arguments, index, size, value);
     return CL_SUCCESS;
 }
 
@@ -39,7 +39,7 @@ handle on_clCloneKernel(const opencl *cl, handle kernel, int *error) {
     handle clone = cl->clCloneKernel(kernel, error);
     kernel_record *original = record_find(&kernels, kernel);
     kernel_record *copy = original ? record_claim(&kernels, clone) : NULL;
-    if (copy) copy->state.arguments = original->state.arguments;
+    if (copy) copy->arguments = original->arguments;
     return clone;
 }
 
@@ -54,14 +54,14 @@ __attribute__((noinline)) static kernel_record *learn_kernel(const opencl *cl, h
     if (cl->clGetKernelInfo(kernel, CL_KERNEL_PROGRAM, sizeof program, &program, NULL)) return NULL;
     kernel_record *k = record_claim(&kernels, kernel);
     if (!k) return NULL;
-    k->state.program = program_id(cl, program, device);
-    k->state.identity = hash_bytes(k->state.program, name, strlen(name)) | 1;
+    k->program = program_id(cl, program, device);
+    k->identity = hash_bytes(k->program, name, strlen(name)) | 1;
     return k;
 }
 
 kernel_record *know_kernel(const opencl *cl, handle kernel, handle device) {
     kernel_record *k = record_find(&kernels, kernel);
-    return k && k->state.identity ? k : learn_kernel(cl, kernel, device);
+    return k && k->identity ? k : learn_kernel(cl, kernel, device);
 }
 
 /* Queues. */
@@ -94,14 +94,18 @@ __attribute__((noinline)) static queue_record *learn_queue(const opencl *cl, han
         return NULL;
     queue_record *q = record_claim(&queues, queue);
     if (!q) return NULL;
-    bool can_be_watched = has_markers(cl, device);
+    queue_traits traits = {
+        .in_order = !(properties & CL_QUEUE_OUT_OF_ORDER),
+        .can_be_watched = has_markers(cl, device),
+        .can_be_gated = true,
+    };
     uint64_t device_id = describe_device(cl, device);
     pthread_mutex_lock(&starting_queue);
     if (!q->state.id) {
         q->device = device;
         q->context = context;
         q->is_profiled = properties & CL_QUEUE_PROFILING;
-        queue_start(&q->state, device_id, !(properties & CL_QUEUE_OUT_OF_ORDER), can_be_watched);
+        queue_start(&q->state, device_id, traits);
     }
     pthread_mutex_unlock(&starting_queue);
     return q;

@@ -30,10 +30,14 @@ int release_past_gates(int (*release)(handle), handle object);
 void gates_after_fork(void);
 
 /* objects.c */
+enum { NAME_BYTES = 1024 };
+
 typedef struct {
     record base;
     _Atomic int extra_references;
-    kernel_state state;
+    _Atomic uint64_t identity; /* a hash of its program and name; zero until its first launch */
+    _Atomic uint64_t program;  /* as the governor knows it */
+    arguments arguments;
 } kernel_record;
 
 typedef struct {
@@ -56,6 +60,7 @@ typedef struct {
     launch core;
     const opencl *cl;
     handle queue, kernel;
+    const kernel_record *known;
     const size_t *offset;
     bool is_task;
 } opencl_launch;

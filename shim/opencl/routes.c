@@ -5,7 +5,6 @@
 
 #include "opencl.h"
 
-#define EXPORT __attribute__((visibility("default")))
 enum { MAX_LAYERS = 2, MAX_DISPATCH = 512, CLFREQ_CONTROL = 0x7C1F };
 
 static opencl loader, below_layer[MAX_LAYERS];
@@ -21,16 +20,15 @@ static void after_fork(void) {
     objects_after_fork();
 }
 
-__attribute__((constructor)) static void join_session(void) {
-    static session_tap tap = {.forget = forget, .after_fork = after_fork};
-    session_add_tap(&tap);
-}
+static session_tap tap = {.api = API_OPENCL, .forget = forget, .after_fork = after_fork};
+__attribute__((constructor)) static void join_session(void) { session_add_tap(&tap); }
 
 #define AS_PLACE(place, result, name, parameters, arguments) PLACE_##name = place,
 enum { HOOKED(AS_PLACE) CALLED(AS_PLACE) };
 
 /* Retaining and releasing start no governor: a forked child does them as it exits. */
 static inline bool is_on_for(int place) {
+    if (!tap_is_wanted(&tap)) return false;
     switch (place) {
         case PLACE_clRetainCommandQueue:
         case PLACE_clRetainKernel:
@@ -59,11 +57,6 @@ static inline bool is_on_for(int place) {
     return answer;
 
 /* Preloaded symbols. */
-
-static bool is_ours(void *function) {
-    Dl_info theirs, ours;
-    return dladdr(function, &theirs) && dladdr((void *)is_ours, &ours) && theirs.dli_fbase == ours.dli_fbase;
-}
 
 static int note_loader(struct dl_phdr_info *object, size_t size, void *names) {
     const char *file = strrchr(object->dlpi_name, '/');
@@ -164,7 +157,7 @@ static int attach(const char *library, bool hooked) {
 }
 
 static void adopt(handle program, const char *source, size_t length, const char *options) {
-    if (!loader.clGetProgramInfo || !session_turns_on()) return;
+    if (!loader.clGetProgramInfo || !tap_is_wanted(&tap) || !session_turns_on()) return;
     enter_shim();
     adopt_source(&loader, program, source, length, options);
     leave_shim();
@@ -177,13 +170,14 @@ static int answer_with(const void *answer, size_t length, size_t room, void *val
     return CL_SUCCESS;
 }
 
-/* clfreq/taps/shim.py asks for CLFREQ_CONTROL, since the library exports none but OpenCL's names. */
+/* clfreq/taps/shim.py asks for CLFREQ_CONTROL, since the library exports no name of its own. */
 EXPORT int clGetLayerInfo(unsigned what, size_t size, void *value, size_t *needed) {
     static const unsigned version = 100;
-    static void *const controls[] = {session_configure, session_pause, session_ask, session_end, attach, adopt,
-                                     say_nothing_more};
+    static void *const controls[] = {session_configure, session_pause,  session_ask, session_end, attach, adopt,
+                                     say_nothing_more,  session_attach, session_arm};
     if (what == CL_LAYER_API_VERSION) return answer_with(&version, sizeof version, size, value, needed);
     if (what == CL_LAYER_NAME) return answer_with("clfreq", sizeof "clfreq", size, value, needed);
-    if (what == CLFREQ_CONTROL) return answer_with(controls, sizeof controls, size, value, needed);
+    size_t known = size < sizeof controls ? size : sizeof controls; /* an earlier release asks for fewer */
+    if (what == CLFREQ_CONTROL) return answer_with(controls, known, size, value, needed);
     return CL_INVALID_VALUE;
 }
