@@ -23,6 +23,8 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+import processes
+
 from clfreq.gpu.simulated import SimulatedGpu, Simulation
 from clfreq.system.folders import state_dir
 from clfreq.taps import routes
@@ -69,14 +71,7 @@ class Job:
 
     def helpers(self, *names: str) -> list[int]:
         """Known by the state folder, which is this job's alone."""
-        mark, pids = f"CLFREQ_STATE_DIR={self.state_folder}\0".encode(), []
-        for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                command = (process / "cmdline").read_bytes()
-                is_named = any(f"from clfreq.{name}.server".encode() in command for name in names)
-                if is_named and mark in (process / "environ").read_bytes():
-                    pids.append(int(process.name))
-        return pids
+        return [pid for name in names for pid in processes.helpers(name, self.state_folder)]
 
     def pause(self, at_most_s: float) -> None:
         time.sleep(self.chance.uniform(0, at_most_s))

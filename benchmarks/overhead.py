@@ -16,6 +16,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import processes
+
 ROOT = Path(__file__).parent.parent
 WRAPPER = [sys.executable, "-m", "clfreq", "run", "--"]
 BATCH = 5000
@@ -79,25 +81,6 @@ def in_turn(bare: list[str], governed: list[str], what: str, rounds: int) -> tup
     return statistics.median(times[0]), statistics.median(times[1])
 
 
-def helper_processes() -> dict[str, Path]:
-    mark, found = f"CLFREQ_STATE_DIR={os.environ['CLFREQ_STATE_DIR']}".encode(), {}
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            for name in ("governor", "keeper"):
-                is_named = f"from clfreq.{name}.server".encode() in (process / "cmdline").read_bytes()
-                if is_named and mark in (process / "environ").read_bytes():
-                    found[name] = process
-    return found
-
-
-def resident_mb(process: Path) -> float:
-    return int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
-def cpu_s(process: Path) -> float:
-    return sum(map(int, (process / "stat").read_text().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
-
-
 def seconds(command: list[str]) -> float:
     began = time.perf_counter()
     subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
@@ -118,16 +101,20 @@ def start_up() -> None:
 
 def helpers(installed: list[str]) -> None:
     with serving(installed) as process:
-        found = {"application": Path(f"/proc/{process.pid}"), **helper_processes()}
+        state = os.environ["CLFREQ_STATE_DIR"]
+        found = {"application": process.pid}
+        found |= {name: pid for name in ("governor", "keeper") for pid in processes.helpers(name, state)}
         for label, rounds in (("the first 10 s", 5), ("the next 50 s", 25)):
-            before = cpu_s(found["governor"])
+            before = processes.cpu_s(found["governor"])
             paced_s = sum(order(process, "p") * 20000 / 1e6 for _ in range(rounds))
-            share = (cpu_s(found["governor"]) - before) / paced_s
+            share = (processes.cpu_s(found["governor"]) - before) / paced_s
             print(f"governor's CPU at 10,000 launches a second, over {label}: {share:.1%}")
         for label in ("after one million launches", "after two million"):
             for _ in range(1_000_000 // BATCH):
                 order(process, "l")
-            print(f"MB {label}: " + ", ".join(f"{name} {resident_mb(path):.1f}" for name, path in found.items()))
+            print(
+                f"MB {label}: " + ", ".join(f"{name} {processes.resident_mb(pid):.1f}" for name, pid in found.items())
+            )
 
 
 def main() -> None:

@@ -67,7 +67,7 @@ def _copy_of_launch(meter: Meter, kernel: str) -> Launch | None:
     return None
 
 
-def _beliefs(path: Path, kernel: str) -> Iterator[_Belief]:
+def beliefs_in(path: Path, kernel: str = "") -> Iterator[_Belief]:
     """Of the first GPU."""
     rerun = None
     for line in trace.read(path):
@@ -79,7 +79,7 @@ def _beliefs(path: Path, kernel: str) -> Iterator[_Belief]:
             rerun.play(line)
             meter = rerun.loop.meter
             rate = meter.workload.record.launches_per_s(STOCK) if meter.workload else None
-            yield _Belief(line.at_s, rate, _copy_of_launch(meter, kernel))
+            yield _Belief(line.at_s, rate, _copy_of_launch(meter, kernel) if kernel else None)
 
 
 def _true_rate(half: Timing, from_s: float, until_s: float) -> float:
@@ -90,7 +90,7 @@ def _true_rate(half: Timing, from_s: float, until_s: float) -> float:
     return float(launches / (until_s - from_s))
 
 
-def _believed_rate(beliefs: list[_Belief], from_s: float, until_s: float) -> tuple[float | None, float]:
+def believed_rate(beliefs: list[_Belief], from_s: float, until_s: float) -> tuple[float | None, float]:
     """The mean over time, and the share of the time for which there was a figure."""
     held_s = np.diff(np.clip([belief.at_s for belief in beliefs] + [until_s], from_s, until_s))
     rates = np.array([belief.launches_per_s or 0.0 for belief in beliefs])
@@ -114,7 +114,7 @@ def _half(beliefs: list[_Belief], timing: Timing, number: int) -> Half:
     half = timing["halves"][number]
     from_s = max(queue["progress"][0][0] for queue in half["queues"]) + SETTLE_S
     until_s = min(queue["progress"][-1][0] for queue in half["queues"])  # while every queue is at work
-    rate, known = _believed_rate(beliefs, from_s, until_s)
+    rate, known = believed_rate(beliefs, from_s, until_s)
     launch = _launch_between(beliefs, half["start_s"] + LATE_S, half["end_s"])
     return Half(
         Figure(rate, _true_rate(half, from_s, until_s)),
@@ -127,5 +127,5 @@ def _half(beliefs: list[_Belief], timing: Timing, number: int) -> Half:
 
 def analyse(path: Path, timing: Timing) -> Findings:
     """``path`` is a trace, not compressed. Raises InputError."""
-    beliefs = list(_beliefs(path, timing["kernel"]))
+    beliefs = list(beliefs_in(path, timing["kernel"]))
     return Findings((_half(beliefs, timing, 0), _half(beliefs, timing, 1)))

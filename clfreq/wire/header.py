@@ -52,7 +52,6 @@ def render() -> str:
         _numbers(),
         _words("OP", [message.__struct_config__.tag for message in get_args(shim.Message)]),
         _words("ANSWER", [answer.value for answer in shim.Answer]),
-        _words("API", list(settings.APIS)),
         _settings(),
         _limits(),
     ]

@@ -44,6 +44,15 @@ static void drop_lock(void) {
 void session_add_tap(session_tap *tap) {
     tap->next = taps;
     taps = tap;
+    for (; tap; tap = tap->next) tap->choice = TAP_UNDECIDED;
+}
+
+/* A value that names no tap leaves all on, so that the governor can object to it. */
+void session_choose(session_tap *tap) {
+    const char *named = getenv(SETTING_VARIABLES[SETTING_APIS]);
+    bool names_any = false;
+    for (const session_tap *one = taps; named && one; one = one->next) names_any |= strcasestr(named, one->api) != NULL;
+    tap->choice = !names_any || strcasestr(named, tap->api) ? TAP_WANTED : TAP_UNWANTED;
 }
 
 static void make_taps_forget(bool is_new_governor) {

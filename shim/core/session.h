@@ -2,8 +2,6 @@
 #pragma once
 #include <stdbool.h>
 
-#include "settings.h"
-
 /* What the session tells each tap. */
 typedef struct session_tap {
     const char *api; /* its name in CLFREQ_APIS */
@@ -22,8 +20,10 @@ typedef struct session_tap {
 
 void session_add_tap(session_tap *); /* from a constructor */
 
+/* By CLFREQ_APIS. */
+void session_choose(session_tap *);
 static inline bool tap_is_wanted(session_tap *tap) {
-    if (tap->choice == TAP_UNDECIDED) tap->choice = settings_want_api(tap->api) ? TAP_WANTED : TAP_UNWANTED;
+    if (tap->choice == TAP_UNDECIDED) session_choose(tap);
     return tap->choice == TAP_WANTED;
 }
 

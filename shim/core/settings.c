@@ -82,8 +82,3 @@ bool settings_use(const char *policy, const char *slowdown, const char *mode) {
     link_set_strict(chosen->strict);
     return true;
 }
-
-bool settings_want_api(const char *api) {
-    const char *named = getenv(SETTING_VARIABLES[SETTING_APIS]);
-    return !named || strcasestr(named, api) || !(strcasestr(named, API_OPENCL) || strcasestr(named, API_CUDA));
-}

@@ -15,6 +15,3 @@ extern _Atomic(const settings *) current_settings;
 
 /* These three values, and the rest from the environment. False without memory. One thread at a time. */
 bool settings_use(const char *policy, const char *slowdown, const char *mode);
-
-/* Whether CLFREQ_APIS names it. A value that names none leaves all on, so that the governor can object to it. */
-bool settings_want_api(const char *api);

@@ -35,9 +35,6 @@
 #define ANSWER_FAIL "fail"
 #define ANSWER_OFF "off"
 
-#define API_OPENCL "opencl"
-#define API_CUDA "cuda"
-
 enum {
     SETTING_POLICY,
     SETTING_MAX_SLOWDOWN,

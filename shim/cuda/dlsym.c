@@ -7,6 +7,8 @@
 
 #include "tap.h"
 
+#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
+
 typedef void *(*look_up)(void *library, const char *name);
 
 #if defined(__x86_64__)
@@ -39,7 +41,7 @@ typedef void *(*look_up)(void *library, const char *name);
 extern void *dlvsym(void *, const char *, const char *) __attribute__((weak)); /* which musl lacks */
 
 /* Another preloaded library's, or else libc's. */
-static look_up find_next(void) {
+EARLY static look_up find_next(void) {
     static _Atomic(look_up) next;
     if (next) return next;
     look_up of_libc = dlvsym ? dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC)
@@ -47,7 +49,7 @@ static look_up find_next(void) {
     return next = of_libc(RTLD_NEXT, "dlsym");
 }
 
-__attribute__((used)) look_up choose_look_up(void *library, const char *name) {
+EARLY __attribute__((used)) look_up choose_look_up(void *library, const char *name) {
     bool is_cudas = name && name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
     return is_cudas && library != RTLD_NEXT && is_hooked_name(name) ? look_up_in_cuda : find_next();
 }

@@ -21,6 +21,7 @@
 #include "../core/core.h"
 #include "abi.h"
 
+#define API_CUDA "cuda"
 #define DRIVER_FILE "libcuda.so.1"
 #define UNPACK(...) __VA_ARGS__
 

@@ -17,6 +17,8 @@
 #include "../core/core.h"
 #include "abi.h"
 
+#define API_OPENCL "opencl"
+
 /* programs.c */
 uint64_t describe_device(const opencl *, handle device); /* returns its id, after telling the governor once */
 uint64_t program_id(const opencl *, handle program, handle device);
