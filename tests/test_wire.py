@@ -121,10 +121,12 @@ def test_the_shims_constants_are_up_to_date():
     assert (ROOT / "shim/core/wire.h").read_text() == header.render(), "run python -m clfreq.wire.header"
 
 
-def test_the_core_knows_nothing_of_opencl():
+def test_the_core_knows_no_api():
     files = list(ROOT.glob("shim/core/*"))
     assert files
-    assert [file.name for file in files if re.search(r"(?i:opencl)|\bcl[A-Z_]|\bCL_", file.read_text())] == []
+    assert [
+        file.name for file in files if re.search(r"(?i:opencl|cuda)|\bc[lu][A-Z_]|\bC[LU]_", file.read_text())
+    ] == []
 
 
 @NEEDS_POCL
@@ -182,7 +184,7 @@ def test_watched_launches_and_their_bags_add_up_on_each_queue(app):
 
 
 @NEEDS_POCL
-def test_a_governor_that_is_behind_is_not_sent_a_report_for_each_bagful(app):
+def test_a_governor_that_is_behind_is_sent_few_slots_and_reports(app):
     count, listener = 200_000, Listener()
     with start([app, "changing", count], **listener.variables) as process:
         with listener.reading:
@@ -190,7 +192,7 @@ def test_a_governor_that_is_behind_is_not_sent_a_report_for_each_bagful(app):
         assert process.communicate() == ("", "")
     listener.finish()
     ends = listener.of(shim.End)
-    assert len(ends) < count / shim.MAX_BAG / 2
+    assert len(ends) < count / 64
     assert sum(1 + sum(launches for _, launches in end.bag) for end in ends) == pytest.approx(count, abs=1000)
     assert sum(listener.counts) == count
 

@@ -299,7 +299,7 @@ class Job:
         program = process.programs.get(message.program) or Program.unknown(message.program)
         gpu, settings = process.gpus.get(message.device), self._settings(process, message.settings)
         if message.api == "cuda" and settings.switch == "launch":
-            settings = settings._replace(switch="auto")
+            settings, self.settings = settings._replace(switch="auto"), self.settings._replace(switch="auto")
             if settings.mode == "control":
                 self.notices.note("CLFREQ_SWITCH=launch cannot hold CUDA's launches back; using auto", [process])
         slot = Slot(process.number, message, program, gpu, self._admit(process, gpu, settings) if gpu else settings)

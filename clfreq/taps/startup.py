@@ -44,7 +44,7 @@ def cancel() -> None:
 def with_pyopencl(action: Callable[[], None]) -> None:
     """Now, if it has been imported. Replaces any earlier action."""
     cancel()
-    if "pyopencl" in sys.modules:
+    if sys.modules.get("pyopencl"):
         action()
     else:
         sys.meta_path.insert(0, _Finder(action))

@@ -121,7 +121,8 @@ void streams_after_fork(void);
 typedef struct {
     watch core;
     timer *timer;
-    bool is_timed; /* whether the time between its events is the launch's own */
+    bool is_timed;   /* whether the time between its events tells the launch's own */
+    int64_t idle_ns; /* of that time, in which the stream waited for the call */
 } cuda_watch;
 
 /* Around the driver's call. The first may take the launch's watch away, and then the second is not called. */

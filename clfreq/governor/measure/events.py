@@ -35,6 +35,8 @@ class Declared(_Event, frozen=True):
     evidence: Evidence
     profile: Profile | None = None
     is_provisional: bool = False
+    is_exact: bool = False  # whether the driver times its launches, and not the shim's polling
+    is_collective: bool = False  # then its time is spent waiting for other GPUs
 
 
 class Gated(_Event, frozen=True):

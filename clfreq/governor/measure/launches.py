@@ -78,6 +78,8 @@ class Launch:
     kind: Kind
     size: float
     evidence: Evidence
+    is_exact: bool = False  # timed by the driver
+    is_collective: bool = False
     recent_s: float = LEAST_S  # its duration of late, at whatever clocks
     is_long: bool | None = None  # None until one has ended
     is_gated: bool = False  # then it counts as long, since it has clocks of its own
@@ -116,7 +118,8 @@ class Launch:
         """The mean over the job. A run of launches is timed more finely than one, but may hold transfers too."""
         if not self.alone.count:
             return max(self.overlapped.mean_s, 0)
-        at_most_s = self.alone.mean_s + 2 * LEAST_S + 3 * POLLING_ERROR_S / math.sqrt(self.alone.count)
+        error_s = 0.0 if self.is_exact else POLLING_ERROR_S / math.sqrt(self.alone.count)
+        at_most_s = self.alone.mean_s + 2 * LEAST_S + 3 * error_s
         if self.in_runs.count > self.alone.count and self.in_runs.mean_s <= at_most_s:
             return self.in_runs.mean_s
         return max(self.alone.mean_s, 0)

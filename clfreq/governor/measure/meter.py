@@ -178,7 +178,8 @@ class Meter:
         if len(self._kinds) > MAX_KINDS:
             del self._kinds[next(iter(self._kinds))]
         if not launch:
-            launches[event.slot] = Launch(kind, event.size, event.evidence)
+            launches[event.slot] = Launch(kind, event.size, event.evidence, event.is_exact, event.is_collective)
+            self._queues.collectives.are_used |= event.is_collective
             return
         launch.kind, launch.size, launch.evidence = kind, event.size, event.evidence
         for workload in self.workloads:

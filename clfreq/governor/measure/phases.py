@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
 from typing import NamedTuple
 
 import msgspec
@@ -57,7 +58,7 @@ def _shares(mix: Mix) -> Shares:
 
 
 def _distance(these: Shares, those: Shares) -> float:
-    return 1 - sum(min(share, those.get(key, 0)) for key, share in these.items())
+    return 1 - sum(map(min, these.values(), map(those.get, these, repeat(0.0))))
 
 
 def _length_s(span: Span) -> float:

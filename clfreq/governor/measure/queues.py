@@ -17,8 +17,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from clfreq.governor.measure.collectives import Collectives
 from clfreq.governor.measure.events import Finished
-from clfreq.governor.measure.launches import LONG_S, Launch, Pace
+from clfreq.governor.measure.launches import LONG_S, TIMEABLE_S, Launch, Pace
 from clfreq.wire import shim
 
 Counts = Sequence[tuple[Launch, int]]
@@ -37,6 +38,7 @@ SLOWED_BY_COMPANY = 3  # times as long as usual, that a bag may take without bei
 ENTANGLED_S = 0.5  # at least
 ENTANGLED_LAGS, ENTANGLED_SPAN_LAGS = 4, 1.2  # for how many lags queues count as entangled, and a span then lasts
 OVERLOOKED = 0.25  # of a bag's launches; with more, its work is unknown
+HELD_UP = 0.95  # a stretch whose work explains less of its time was held up by any collective beside it
 ALONE = 0.9  # of a stretch's time must be its own
 
 
@@ -93,6 +95,7 @@ class Queue:
 class Queues:
     def __init__(self) -> None:
         self.busy_until_s = -math.inf
+        self.collectives = Collectives()
         self._queues: dict[QueueId, Queue] = {}
         self._waiting: list[tuple[float, int, Stretch]] = []  # a heap, by start
         self._order = count()
@@ -117,12 +120,19 @@ class Queues:
         return bool(self._lag_s) or any(queue.running or queue.end_s > stretch.start_s + SEAM_S for queue in others)
 
     def began(self, key: QueueId, launch: Launch, at_s: float) -> None:
+        if launch.is_collective:
+            return
         queue = self._queues.setdefault(key, Queue())
         if not queue.running:  # on an out-of-order queue, the first stands for all
             queue.running = Stretch(key, max(at_s, queue.end_s), math.inf, ((launch, 1),))
 
     def finished(self, event: Finished, launch: Launch, bag: Counts, clocks_changed_s: float) -> None:
         key = event.process, event.queue
+        if self.collectives.are_used:
+            bag = self.collectives.note(event, launch, bag)
+        if launch.is_collective:
+            self._finished_waiting(event, launch, bag)
+            return
         queue = self._queues.setdefault(key, Queue())
         took_s = event.end_s - event.start_s
         if self._pace.since_s < clocks_changed_s < event.end_s:
@@ -155,8 +165,32 @@ class Queues:
         queue.end_s, queue.has_more = max(queue.end_s, event.end_s), event.more
         self.busy_until_s = max(self.busy_until_s, event.end_s)
 
+    def _finished_waiting(self, event: Finished, collective: Launch, bag: Counts) -> None:
+        """Its own time is a gap. A queue that has nothing but collectives is not followed at all."""
+        collective.watched(event.end_s - event.start_s)
+        key = event.process, event.queue
+        if not bag and key not in self._queues:
+            return
+        queue = self._queues.setdefault(key, Queue())
+        if bag:
+            self._enter_later(self._stretch(event, queue.end_s, bag, event.start_s, has_bag=True))
+            self.busy_until_s = max(self.busy_until_s, event.start_s)
+        queue.end_s, queue.has_more = max(queue.end_s, event.end_s), event.more
+
     def _stretch(self, event: Finished, previous_end_s: float, counts: Counts, end_s: float, has_bag: bool) -> Stretch:
         """That of some launches which were over at ``end_s``, on a queue that had got to ``previous_end_s``."""
+        stretch = self._whole_stretch(event, previous_end_s, counts, end_s, has_bag)
+        length_s = stretch.end_s - stretch.start_s
+        if self.collectives.are_used and has_bag and length_s > 0:
+            unhindered_s = length_s - self.collectives.waited_s(event.process, stretch.start_s, stretch.end_s)
+            load = max(unhindered_s, _work_s(counts) * self._pace.factor) / length_s
+            if load < min(stretch.load, HELD_UP):
+                stretch.load, stretch.is_run = load, False
+        return stretch
+
+    def _whole_stretch(
+        self, event: Finished, previous_end_s: float, counts: Counts, end_s: float, has_bag: bool
+    ) -> Stretch:
         queue = event.process, event.queue
         never_ran_dry = event.queued_s <= previous_end_s <= end_s
         if never_ran_dry and (has_bag or event.start_s - previous_end_s < SEAM_S):
@@ -165,13 +199,11 @@ class Queues:
             return Stretch(queue, event.start_s, end_s, counts)
         # The host fed the queue at its own pace, so there are gaps that nobody saw.
         work_s, start_s = _work_s(counts), min(previous_end_s, end_s)
-        is_timeable = work_s >= sum(number * launch.timeable_from_s for launch, number in counts)
-        overlooked = sum(number for launch, number in counts if launch.is_overlooked)
-        is_known = overlooked <= OVERLOOKED * sum(number for _, number in counts)
-        is_timeable &= is_known
+        is_timeable = _is_timeable(counts, work_s)
         work_s *= self._pace.factor if is_timeable else 1
         if event.queued_s - previous_end_s > UNWATCHED_S + SPAN_GAP_S:  # most ran before a gap, and are told only now
-            ran_s = min(work_s, LATENCY_S if is_timeable else UNWATCHED_S) if is_known else max(work_s, LATENCY_S)
+            longest_s = LATENCY_S if is_timeable else UNWATCHED_S
+            ran_s = min(work_s, longest_s) if _is_known(counts) else max(work_s, LATENCY_S)
             start_s = max(start_s, end_s - ran_s)
             start_s = min(start_s, event.start_s)
         load = min(work_s / (end_s - start_s), 1) if is_timeable and end_s > start_s else 1.0
@@ -279,11 +311,14 @@ class Queues:
             watched.had_company = not is_alone
             if not self._lag_s:
                 (watched.alone if is_alone else watched.overlapped).add(stretch.watched_s)
-        for launch, number, seconds in stretch.seconds():
-            span.seconds[launch] = span.seconds.get(launch, 0) + max(seconds - stretch.mixed_s, 1e-9)
-            if is_alone and stretch.load == 1 and len(stretch.counts) > 1:
+        shares, mix, mixed_s = stretch.seconds(), span.seconds, stretch.mixed_s
+        for launch, _, seconds in shares:
+            mix[launch] = mix.get(launch, 0) + (seconds - mixed_s if seconds > mixed_s else 1e-9)
+        if is_alone and stretch.load == 1 and len(shares) > 1 and not (stretch.hides_gaps and stretch.last.is_exact):
+            for launch, number, seconds in shares:
                 launch.in_runs.add(seconds, number)
-            elif self._lag_s and stretch.is_run:
+        elif self._lag_s and stretch.is_run:
+            for launch, number, seconds in shares:
                 launch.overlapped.add(seconds / max(stretch.own_share, 0.01), number)
         span.stretches.append(stretch)
         crossing_s = max((span.end_s - other.start_s for other in self._under_way), default=0)
@@ -314,4 +349,15 @@ class Queues:
 
 
 def _work_s(counts: Counts) -> float:
-    return sum(number * launch.recent_s for launch, number in counts)
+    return sum([number * launch.recent_s for launch, number in counts])
+
+
+def _is_known(counts: Counts) -> bool:
+    overlooked = sum(number for launch, number in counts if launch.is_overlooked)
+    return overlooked <= OVERLOOKED * sum(number for _, number in counts)
+
+
+def _is_timeable(counts: Counts, work_s: float) -> bool:
+    if work_s < TIMEABLE_S * sum([number for _, number in counts]):  # which spares the busiest programs the rest
+        return False
+    return work_s >= sum(number * launch.timeable_from_s for launch, number in counts) and _is_known(counts)
