@@ -1,21 +1,19 @@
-"""OpenCL C to LLVM IR to the ten features. LLVM itself is loaded only by the worker process."""
+"""OpenCL C to LLVM IR to the ten features. LLVM itself is loaded only by the worker process.
+
+``modules`` gives the same features to CUDA's kernels, from their PTX.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import select
-import signal
-import subprocess
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from clfreq.analysis import cache
-from clfreq.analysis.types import MAX_MEMORY_BYTES, MAX_SECONDS, MAX_SOURCE_BYTES, Analysis, Kernel, Unit
+from clfreq.analysis.disposable import Worker
+from clfreq.analysis.types import MAX_SECONDS, MAX_SOURCE_BYTES, Analysis, Kernel, Unit
 from clfreq.core.errors import InputError, say
-from clfreq.system import spawn
 from clfreq.system.files import MB, decode, read_bytes
 from clfreq.system.folders import cache_dir
 
@@ -30,9 +28,7 @@ class Analyser:
 
     def __init__(self, seconds: float = MAX_SECONDS) -> None:
         self.cache = cache.Cache(cache_dir())
-        self._seconds = seconds
-        self._worker: subprocess.Popen[bytes] | None = None
-        self._served = 0
+        self._worker = Worker("clfreq.analysis.worker", seconds)
 
     def analyse(self, units: list[Unit]) -> Analysis:
         """The kernels of the program that these units link to. Raises InputError with the cause."""
@@ -41,43 +37,17 @@ class Analyser:
         key = cache.key(units)
         if found := self.cache.load(key, units):
             return found
-        entry = self._ask(units)
+        if self._worker.served >= PROGRAMS_PER_WORKER:
+            self.close()
+        entry = self._worker.ask([asdict(unit) for unit in units])
         if "error" in entry:
             raise InputError(entry["error"])
         self.cache.save(key, entry)
         return cache.analysis_of(key, entry)
 
-    def _ask(self, units: list[Unit]) -> dict[str, Any]:
-        if self._worker and (self._served >= PROGRAMS_PER_WORKER or self._worker.poll() is not None):
-            self.close()
-        worker = self._worker = self._worker or subprocess.Popen(
-            spawn.command("clfreq.analysis.worker"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=spawn.environment(),
-            start_new_session=True,
-        )
-        assert worker.stdin and worker.stdout
-        self._served += 1
-        try:
-            worker.stdin.write(json.dumps([asdict(unit) for unit in units]).encode() + b"\n")
-            worker.stdin.flush()
-            if select.select([worker.stdout], [], [], self._seconds)[0]:
-                reply: dict[str, Any] = json.loads(worker.stdout.readline())
-                return reply
-            cause = f"the analysis took longer than the limit of {self._seconds:g} s"
-        except (OSError, ValueError):
-            cause = f"the analysis crashed, or needed more than the limit of {MAX_MEMORY_BYTES // MB} MB"
-        self.close()
-        raise InputError(cause)
-
     def close(self) -> None:
         """End the worker and its clang. The next analysis starts another."""
-        worker, self._worker, self._served = self._worker, None, 0
-        if worker:
-            with contextlib.suppress(OSError), worker:
-                os.killpg(worker.pid, signal.SIGKILL)
+        self._worker.close()
 
 
 def _analyse_once(data: bytes, options: str, language: str = "cl", folder: Path | None = None) -> list[Kernel]:

@@ -1,4 +1,4 @@
-"""Program binaries that were built from source under clfreq, by the hash that the shim gives them."""
+"""The analyses of program binaries and of CUDA modules, by the hash that the shim gives them."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ MAX_BINARIES = 4096
 class Binaries:
     """The source may never be seen again, so the counts outlive an upgrade. The plans are of one release only."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, folder_name: str = "binaries") -> None:
+        self._folder = cache.folder / folder_name
 
     def _path(self, binary_hash: str) -> Path:
-        return self._cache.folder / "binaries" / f"{os.path.basename(binary_hash)}.json"
+        return self._folder / f"{os.path.basename(binary_hash)}.json"
 
     def load(self, binary_hash: str) -> Analysis | None:
         path = self._path(binary_hash)
@@ -48,5 +48,6 @@ class Binaries:
         with contextlib.suppress(OSError):  # the cache has said so already, if it cannot be written
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, json.dumps({"format": FORMAT, "code": own_code(), **asdict(analysis)}).encode())
-            for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MAX_BINARIES]:
-                old.unlink()
+            if len(paths := list(path.parent.iterdir())) > MAX_BINARIES:
+                for old in sorted(paths, key=os.path.getmtime)[:-MAX_BINARIES]:
+                    old.unlink()

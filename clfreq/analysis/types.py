@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from clfreq.core.features import shares
 from clfreq.system.files import MB
 
 MAX_SOURCE_BYTES = 16 * MB
+MAX_UNPACKED_BYTES = 256 * MB  # of a CUDA module's PTX
 MAX_SECONDS = 30
 MAX_MEMORY_BYTES = 2048 * MB
 DEFAULT_TRIPS = 16  # of a loop whose end depends on data
@@ -36,6 +38,17 @@ class Unit:
 
 
 @dataclass(frozen=True)
+class PackedPtx:
+    """Where in an open file a CUDA module's PTX lies, as the shim sent it."""
+
+    fd: int
+    offset: int
+    length: int
+    packing: str
+    unpacked_bytes: int
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     counts: dict[str, int]  # operations in the optimised IR, by feature, each loop body once
@@ -56,6 +69,10 @@ class Kernel:
 class Analysis:
     digest: str  # the same for programs with the same sources, included files and options
     kernels: list[Kernel]
+
+    @cached_property
+    def by_name(self) -> dict[str, Kernel]:
+        return {kernel.name: kernel for kernel in self.kernels}
 
     @classmethod
     def of(cls, digest: str, kernels: list[dict[str, Any]]) -> Analysis:

@@ -1,23 +1,19 @@
-"""The disposable process in which clang and LLVM run. It answers one line of JSON with another."""
+"""The disposable process in which clang and LLVM run."""
 
-import json
 import logging
 import os
-import resource
-import signal
-import sys
 import time
 from dataclasses import asdict
 from typing import Any
 
-from clfreq.analysis import ptx
+from clfreq.analysis import disposable, ptx
 from clfreq.analysis.cache import fingerprint
 from clfreq.analysis.clang import compile_unit
-from clfreq.analysis.types import MAX_MEMORY_BYTES, MAX_SECONDS, Unit
+from clfreq.analysis.types import Unit
 from clfreq.core.errors import InputError
-from clfreq.system import log
 
 logger = logging.getLogger("clfreq")
+NICENESS = 5
 
 
 def _analyse(units: list[Unit]) -> dict[str, Any]:
@@ -52,14 +48,4 @@ def _answer(units: list[Unit]) -> dict[str, Any]:
 
 
 def main() -> None:
-    log.start("analysis")
-    os.nice(5)
-    for limit, value in ((resource.RLIMIT_AS, MAX_MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (value if hard < 0 else min(value, hard),) * 2)
-
-    for line in sys.stdin:
-        signal.alarm(MAX_SECONDS + 5)  # ends a worker whose parent is no longer there to stop it
-        reply = _answer([Unit(**unit) for unit in json.loads(line)])
-        signal.alarm(0)
-        print(json.dumps(reply), flush=True)
+    disposable.serve(lambda units: _answer([Unit(**unit) for unit in units]), NICENESS)

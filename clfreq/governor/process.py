@@ -56,14 +56,17 @@ class Process:
             slot.launches = count
 
     def add_program(self, message: shim.Source, following: bytes, programs: Programs) -> None:
-        program = self.programs.get(message.id) or self._new_program(message, following.decode("latin-1"), programs)
+        program = self.programs.get(message.id) or self._new_program(message, following, programs)
         self.programs[message.id] = program
         self._latest_programs[message.id] = program
         self._latest_programs.move_to_end(message.id)
         if len(self._latest_programs) > MAX_UNUSED_PROGRAMS:
             self._latest_programs.popitem(last=False)
 
-    def _new_program(self, message: shim.Source, source: str, programs: Programs) -> Program:
+    def _new_program(self, message: shim.Source, following: bytes, programs: Programs) -> Program:
+        if isinstance(message, shim.Binary) and message.is_module:
+            return programs.from_module(message, following)
+        source = following.decode("latin-1")
         if isinstance(message, shim.Binary):
             return programs.from_binary(message.hash, source)
         program = Program.unknown(message.id)

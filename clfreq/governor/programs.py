@@ -14,7 +14,9 @@ from clfreq.analysis import Analyser, Analysis, Kernel, Unit
 from clfreq.analysis.binaries import Binaries
 from clfreq.analysis.cache import Cache
 from clfreq.core.errors import InputError
+from clfreq.governor.modules import Module, Modules
 from clfreq.system.files import MB
+from clfreq.wire import shim
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ class Program:
     analysis: Analysis | None = None
     error: str | None = None  # why its source was not analysed; a program with no source has none
     saved_as: list[str] = field(default_factory=list)  # hashes of binaries still to be remembered
+    module: Module | None = None  # CUDA's, if it has PTX; such a program is never pending
 
     @classmethod
     def unknown(cls, shims_id: int) -> Program:
@@ -44,7 +47,9 @@ class Program:
         return self.is_pending and any("include" in unit.source for unit in self.units)
 
     def kernel(self, name: str) -> Kernel | None:
-        return next((k for k in self.analysis.kernels if k.name == name), None) if self.analysis else None
+        if self.module:
+            return self.module.kernels.get(name)
+        return self.analysis.by_name.get(name) if self.analysis else None
 
 
 def _size(program: Program) -> int:
@@ -114,8 +119,12 @@ class AnalysisThread:
 
 
 class Programs:
-    def __init__(self, analyst: Analyst) -> None:
+    """``wake`` is called from another thread when ``collect`` may have modules to give."""
+
+    def __init__(self, analyst: Analyst, wake: Callable[[], object] = lambda: None) -> None:
         self._analyst = analyst
+        self.modules = Modules(analyst.cache, wake)
+        self._of_modules: dict[Module, Program] = {}
         self._binaries = Binaries(analyst.cache)
         self._waiting_bytes = 0
         self.pending: set[Program] = set()
@@ -139,6 +148,17 @@ class Programs:
     def hurry(self, program: Program) -> None:
         if program.is_pending:
             self._analyst.hurry(program)
+
+    def launched(self, program: Program, kernel_name: str) -> None:
+        if program.module:
+            self.modules.ask(program.module, kernel_name)
+        self.hurry(program)
+
+    def from_module(self, message: shim.Binary, packed: bytes) -> Program:
+        """Its digest is the same with its PTX and without, and so are its profiles."""
+        program = Program.unknown(message.id)
+        program.module = self.modules.add(message, packed)
+        return self._of_modules.setdefault(program.module, program) if program.module else program
 
     def from_binary(self, binary_hash: str, ptx: str) -> Program:
         if not (program := self._by_binary.get(binary_hash)):
@@ -169,7 +189,8 @@ class Programs:
             program.units, program.is_pending = [], False
             self.pending.remove(program)
             self._remember(program)
-        return [program for program, _ in finished]
+        return [program for program, _ in finished] + [self._of_modules[module] for module in self.modules.collect()]
 
     def close(self) -> None:
         self._analyst.close()
+        self.modules.close()

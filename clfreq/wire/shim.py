@@ -66,7 +66,7 @@ class Link(_Message, frozen=True):
 
 
 class Binary(_Message, frozen=True):
-    """A program was made from a binary. If that is PTX, it follows."""
+    """A program was made from a binary, or a CUDA module was loaded. If it is or holds PTX, that follows."""
 
     id: int
     hash: str

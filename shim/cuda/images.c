@@ -190,7 +190,7 @@ static uint64_t announce(const findings *found) {
     uint64_t id = mix(hash, found->length) | 1;
     if (!link_has_room(code.bytes.length)) code = (ptx){0};
     text message = link_message(OP_BINARY);
-    text_print(&message, ",\"id\":%" PRIu64 ",\"hash\":\"cuda-%016" PRIx64 "-%zu\"", id, hash, found->length);
+    text_print(&message, ",\"id\":%" PRIu64 ",\"hash\":\"%016" PRIx64 "-%zu\"", id, hash, found->length);
     text_print(&message, ",\"is_module\":true,\"bytes\":%zu", code.bytes.length);
     if (code.packing)
         text_print(&message, ",\"packing\":\"%s\",\"unpacked_bytes\":%" PRIu64, code.packing, code.unpacked_bytes);
