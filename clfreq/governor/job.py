@@ -304,7 +304,7 @@ class Job:
                 self.notices.note("CLFREQ_SWITCH=launch cannot hold CUDA's launches back; using auto", [process])
         slot = Slot(process.number, message, program, gpu, self._admit(process, gpu, settings) if gpu else settings)
         process.slots.append(slot)
-        self.programs.hurry(program)
+        self.programs.launched(program, slot.name)
         self._tell_of_rejection(process, slot)
 
     def _tell_of_rejection(self, process: Process, slot: Slot) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from clfreq.analysis.launch import describe_live
 from clfreq.core.settings import Settings
@@ -32,8 +33,9 @@ class Slot:
     watched: Mean = field(default_factory=Mean)
     is_declared: bool = False  # to the GPU's loop
     is_provisional: bool = False
+    has_features: bool = False  # as declared
 
-    @property
+    @cached_property
     def name(self) -> str:
         return shim.text(self.first.name)
 
@@ -49,9 +51,11 @@ class Slot:
 
     def declare(self) -> None:
         """While its program is being analysed, it has no features."""
-        if not self.gpu or (self.is_declared and self.is_provisional == self.program.is_pending):
+        has_features = self.has_features or self.program.kernel(self.name) is not None
+        is_as_declared = (self.is_provisional, self.has_features) == (self.program.is_pending, has_features)
+        if not self.gpu or (self.is_declared and is_as_declared):
             return
-        self.is_declared, self.is_provisional = True, self.program.is_pending
+        self.is_declared, self.is_provisional, self.has_features = True, self.program.is_pending, has_features
         evidence = self._evidence()
         group, size = classify(evidence, math.prod(self.first.global_size), self.gpu.gpu.table)
         kind = f"{self.program.digest[:24]} {self.name} {group}"

@@ -38,6 +38,7 @@ HEARTBEAT_S = 1.0
 LOOK_EVERY_S = 0.5  # for processes that are stopped; one counts as that at the second look
 LAST_ANALYSES_S = 2.0  # that the end of a job waits for
 REPORTS_ANALYSES_S = 5.0  # the same, where a report or a saved binary needs them
+MODULES_S = 1.0  # that a report waits for the features of CUDA kernels
 FEW_ANALYSES = 4  # so few of those are waited for however long they take
 SAVE_EVERY_S = 60.0
 DRAIN_READS = 100  # of each process; one that lives on may never fall silent
@@ -52,7 +53,7 @@ class Server:
         self._listener = listener
         self._woken, self._waker = socket.socketpair()
         self._machine = ThisMachine(self._wake)
-        self._job = Job(self._machine, Programs(AnalysisThread(self._wake)), os.environ)
+        self._job = Job(self._machine, Programs(AnalysisThread(self._wake), self._wake), os.environ)
         self._selector = selectors.DefaultSelector()
         self._shims: dict[Process, Connection] = {}
         self._others: set[socket.socket] = set()  # connections that are not, or not yet, a shim's
@@ -253,10 +254,13 @@ class Server:
     def _launched_and_pending(self) -> set[Program]:
         return {slot.program for slot in self._job.slots if slot.program.is_pending}
 
+    def _awaits_modules(self, since_s: float) -> bool:
+        return self._job.programs.modules.is_busy and time.monotonic() - since_s < MODULES_S
+
     def _all_analyses(self) -> Callable[[], bool]:
         """A test of whether every program that has been launched so far is analysed."""
-        launched = self._launched_and_pending()
-        return lambda: launched.isdisjoint(self._job.programs.pending)
+        launched, began_s = self._launched_and_pending(), time.monotonic()
+        return lambda: launched.isdisjoint(self._job.programs.pending) and not self._awaits_modules(began_s)
 
     def _last_analyses(self) -> Callable[[], bool]:
         """A test of whether those that are pending now have been waited for long enough."""
@@ -269,6 +273,8 @@ class Server:
         def is_over() -> bool:
             waited_s, left = time.monotonic() - began_s, len(needed & pending)
             if left and (left <= FEW_ANALYSES or waited_s < REPORTS_ANALYSES_S):
+                return False
+            if self._report_name and self._awaits_modules(began_s):
                 return False
             return waited_s >= LAST_ANALYSES_S or launched.isdisjoint(pending)
 

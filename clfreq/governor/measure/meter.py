@@ -174,6 +174,8 @@ class Meter:
             kind.key, kind.evidence, kind.profile = event.kind, event.evidence, event.profile
             kind.is_provisional = False
         kind = kind or Kind(event.kind, event.name, event.evidence, event.profile, event.is_provisional)
+        if not kind.evidence.shares:  # a CUDA kernel's features come later, and leave its key as it was
+            kind.evidence = event.evidence
         self._kinds[kind.key] = kind
         if len(self._kinds) > MAX_KINDS:
             del self._kinds[next(iter(self._kinds))]
