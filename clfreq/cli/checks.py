@@ -3,47 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import importlib
-import json
 import os
 import re
 import shlex
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import astuple
 from pathlib import Path
-from typing import NamedTuple
 
+from clfreq.cli import api_checks
+from clfreq.cli.check import PIP, Check
 from clfreq.core.errors import ControlError, InputError
-from clfreq.gpu import Device, Gpu, match, open_gpus, opencl
+from clfreq.gpu import Gpu, open_gpus
 from clfreq.keeper import site
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.state_folder import SERVICE_MARK, StateFolder
-from clfreq.system import slurm, spawn
+from clfreq.system import slurm
 from clfreq.system.folders import cache_dir
 from clfreq.taps import routes
 
-DRIVERS_S = 60
 _CAP_SYS_ADMIN = 21
-_PIP = f"{shlex.quote(sys.executable)} -m pip install"
 _SUDO = f"sudo {shlex.quote(sys.executable)} -m clfreq"  # sudo's PATH leaves out a virtual environment
-_REGISTER = "sudo mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 | sudo tee /etc/OpenCL/vendors/nvidia.icd"
 _REFUSALS = {
     "not in the group": f'sudo usermod -aG "$(sed -n "s/^group *= *//p" {site.DEFAULT_PATH})" "$USER"',
     "does not let": f"sudoedit {site.DEFAULT_PATH} && sudo systemctl restart clfreq",
     "not this job's GPU": "srun --gpus=1 clfreq doctor",
 }
-
-
-class Check(NamedTuple):
-    name: str
-    status: str  # ok, note or fail
-    detail: str
-    mend: str | None = None
 
 
 def _driver() -> tuple[list[Gpu], Check]:
@@ -61,46 +47,6 @@ def _driver() -> tuple[list[Gpu], Check]:
         return [], Check("driver", "fail", str(error), mend)
 
 
-def main() -> None:
-    """In a process of its own, since a broken OpenCL driver can crash or hang. Prints the loader and its devices."""
-    found: list[Device] = []
-    if loader := routes.system_loader():
-        found = opencl.devices(ctypes.CDLL(loader))
-    if not found:
-        with contextlib.suppress(ImportError):  # its wheel brings a loader
-            found = opencl.devices(ctypes.CDLL(importlib.import_module("pyopencl._cl").__file__))
-            loader = "the one in pyopencl" if found or not loader else loader
-    print("\n" + json.dumps([loader, [astuple(device) for device in found]]))
-
-
-def _opencl(gpus: list[Gpu]) -> Iterator[Check]:
-    try:
-        done = subprocess.run(spawn.command(__name__), capture_output=True, timeout=DRIVERS_S)
-        loader, listed = json.loads(done.stdout.splitlines()[-1])
-    except (subprocess.TimeoutExpired, ValueError, IndexError):
-        mend = "grep . /etc/OpenCL/vendors/*.icd  # then remove the broken driver's file"
-        yield Check("devices", "fail", "an OpenCL driver crashed or hung as its devices were listed", mend)
-        return
-    if not loader:
-        yield Check("loader", "fail", f"there is no {routes.LOADER}", "sudo apt install ocl-icd-libopencl1")
-        return
-    yield Check("loader", "ok", loader)
-    devices = [Device(*device) for device in listed]
-    if not devices:
-        mend = _REGISTER if gpus and not gpus[0].simulated else f"{_PIP} 'pyopencl[pocl]'"
-        yield Check("devices", "fail", "OpenCL lists no device", mend)
-        return
-    yield Check("devices", "ok", ", ".join(device.name for device in devices))
-    forced, matches, cause = os.environ.get("CLFREQ_GPU", "").strip(), [], ""
-    for device in devices if gpus else ():
-        try:
-            gpu, by = match(device, gpus, forced)
-            matches.append(Check("match", "ok", f"{device.name} is {gpu.uuid}, by {by}"))
-        except ControlError as error:  # a CPU device beside the GPUs is no fault
-            cause = str(error)
-    yield from matches or [Check("match", "fail", cause, "unset CLFREQ_GPU" if forced else _REGISTER)] * bool(gpus)
-
-
 def _compiler() -> Check:
     from clfreq.analysis import Analyser, Unit, cache
 
@@ -110,13 +56,13 @@ def _compiler() -> Check:
             analyser.analyse([Unit("kernel void twice(global float *a) { a[get_global_id(0)] *= 2; }", "", scratch)])
     except (InputError, OSError) as error:
         given = os.environ.get("CLFREQ_CLANG")
-        return Check("compiler", "fail", str(error), "unset CLFREQ_CLANG" if given else f"{_PIP} -U ziglang llvmlite")
+        return Check("compiler", "fail", str(error), "unset CLFREQ_CLANG" if given else f"{PIP} -U ziglang llvmlite")
     return Check("compiler", "ok", "a kernel was compiled and analysed")
 
 
 def _installation() -> Iterator[Check]:
     if not os.path.exists(routes.SHIM):
-        yield Check("shim", "fail", f"{routes.SHIM} is missing", f"{_PIP} --force-reinstall --no-deps clfreq")
+        yield Check("shim", "fail", f"{routes.SHIM} is missing", f"{PIP} --force-reinstall --no-deps clfreq")
     try:
         cache_dir().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache_dir()).close()
@@ -181,7 +127,7 @@ def _journal(folder: StateFolder, keeper: KeeperClient | None) -> Check:
         if left := [uuid for uuid in Journal(folder).left_behind() if uuid not in in_use]:
             return Check("journal", "fail", f"clocks were left behind on {', '.join(left)}", reset)
     except ControlError as error:
-        return Check("journal", "fail", str(error), f"{_PIP} -U clfreq && {reset}")
+        return Check("journal", "fail", str(error), f"{PIP} -U clfreq && {reset}")
     return Check("journal", "ok", f"nothing was left behind in {folder.name}")
 
 
@@ -208,8 +154,9 @@ def _keeper(gpus: list[Gpu]) -> Iterator[Check]:
 def examine() -> Iterator[Check]:
     gpus, driver = _driver()
     yield driver
-    yield from _opencl(gpus)
-    yield _compiler()
+    yield from (of_apis := api_checks.examine(gpus))
+    if not any(check.name in ("loader", "devices") and check.status == "note" for check in of_apis):
+        yield _compiler()  # which is for OpenCL C alone
     yield from _installation()
     yield from _models(gpus)
     yield from _keeper(gpus)
