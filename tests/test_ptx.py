@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import ROOT
 
 from clfreq.analysis import ptx
 from clfreq.core.errors import InputError
@@ -44,6 +45,46 @@ def test_instructions_are_counted_with_their_callees():
         **{"int_mul": 1, "int_add": 1, "int_bw": 1, "sf": 2},
     }
     assert {name for name, count in second.counts.items() if count} == {"gl_access", "float_div"}
+
+
+def counted(kernel):
+    return {name: count for name, count in kernel.counts.items() if count}
+
+
+def test_nvccs_ptx():
+    kernels = ptx.count_kernels((ROOT / "tests/samples/cuda/kernels.ptx").read_text())
+    assert {kernel.name: counted(kernel) for kernel in kernels} == {
+        "pairs": {"gl_access": 4, "float_mul": 2, "float_add": 2},
+        "staged": {"gl_access": 8, "loc_access": 8, "int_add": 5, "int_mul": 1, "int_bw": 2},
+        "tiles": {"gl_access": 24, "float_mul": 128, "float_add": 128, "int_add": 1},
+        "_ZN4demo5scaleIfLi4EEEvPT_S1_": {"gl_access": 2, "float_mul": 1, "int_add": 1, "int_mul": 1},
+        "_ZN4demo5rootsEPd": {"gl_access": 2, "sf": 1, "int_add": 1, "int_mul": 1},
+    }
+    assert [kernel.fp64 for kernel in kernels] == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("instruction", "counts"),
+    [
+        ("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", {"float_mul": 64, "float_add": 64}),
+        ("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", {"int_mul": 128, "int_add": 128}),
+        ("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16", {"float_mul": 1024, "float_add": 1024}),
+        ("tcgen05.mma.cta_group::1.kind::f16", {"float_mul": 2048, "float_add": 2048}),
+        ("tcgen05.mma.cta_group::1.kind::i8", {"int_mul": 2048, "int_add": 2048}),
+        ("wgmma.wait_group.sync.aligned", {}),
+        ("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", {"loc_access": 4}),
+        ("cp.async.ca.shared.global", {"gl_access": 1, "loc_access": 1}),
+        ("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group", {"gl_access": 32, "loc_access": 32}),
+        ("cp.async.mbarrier.arrive.noinc.shared.b64", {}),
+        ("@%p1 ld.global.L1::evict_last.v2.b32", {"gl_access": 2}),
+        ("ex2.approx.ftz.bf16x2", {"sf": 2}),
+        ("dp4a.s32.s32", {"int_mul": 4, "int_add": 4}),
+        ("/* add.f32 a; */ add.f16", {"float_add": 1}),
+    ],
+)
+def test_instructions_of_newer_gpus(instruction, counts):
+    (kernel,) = ptx.count_kernels(f".entry k() {{ {instruction} {{%r1, %r2}}, [%rd1]; }}")
+    assert counted(kernel) == counts
 
 
 @settings(max_examples=150, derandomize=True)
