@@ -32,8 +32,8 @@ def _identify(library: ctypes.CDLL, device: c_int, index: int) -> Device:
     library.cuDeviceGetName(name, len(name) - 1, device)
     get_uuid = getattr(library, "cuDeviceGetUuid", None) or library.cuDeviceGetUuid_v2
     has_uuid = not get_uuid(uuid, device)
-    address = [_attribute(library, device, part) for part in (_PCI_DOMAIN, _PCI_BUS, _PCI_DEVICE)]
-    pci = None if None in address else "{:04x}:{:02x}:{:02x}".format(*address)
+    domain, bus, slot = (_attribute(library, device, part) for part in (_PCI_DOMAIN, _PCI_BUS, _PCI_DEVICE))
+    pci = None if None in (domain, bus, slot) else f"{domain:04x}:{bus:02x}:{slot:02x}"
     return Device(name.value.decode(errors="replace"), uuid.raw.hex() if has_uuid else None, pci, index)
 
 
