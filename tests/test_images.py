@@ -1,4 +1,4 @@
-"""What the shim finds in CUDA's images: real ones, and damaged ones under AddressSanitizer where the compiler has it."""
+"""What the shim finds in CUDA's images: real ones, and damaged ones under AddressSanitizer if there is one."""
 
 import os
 import shutil
@@ -48,7 +48,9 @@ def kernels_in(message, following):
 
 def fat_binary(*entries):
     """Each is a kind, an architecture and a payload."""
-    headers = (struct.pack("<HHIQ6I3Q", kind, 257, 64, len(p), 0, 0, 0, arch, *[0] * 5) + p for kind, arch, p in entries)
+    headers = (
+        struct.pack("<HHIQ6I3Q", kind, 257, 64, len(p), 0, 0, 0, arch, *[0] * 5) + p for kind, arch, p in entries
+    )
     body = b"".join(headers)
     return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
 

@@ -18,7 +18,7 @@ from clfreq.governor.measure.comparison import Signal
 from clfreq.governor.measure.rates import Ratio
 from clfreq.governor.rerun import Rerun
 from clfreq.model.curve import INTERVAL_90
-from clfreq.reports import words
+from clfreq.reports import symbols, words
 
 FORMAT = 1
 _AT_FIRST = trace.Decided(NO_LEASE, Reason.IDLE, "")
@@ -91,7 +91,7 @@ def _sentence(step: Step, gpus: int) -> str:
     if grounds.in_hand_s is not None:
         evidence.append(f"{1e3 * grounds.in_hand_s:,.0f} ms of the limit in hand")
     whose = f"GPU {step.gpu}  " if gpus > 1 else ""
-    served = words.shorten(", ".join(decided.workloads), 80)
+    served = words.shorten(symbols.readable(", ".join(decided.workloads)), 80)
     why = f" ({'; '.join(evidence)})" if evidence else ""
     return f"{step.at_s:9.3f} s  {whose}{f'[{served}] ' if served else ''}{_outline(decided)}{why}"
 

@@ -12,7 +12,7 @@ from typing import Any
 from clfreq.cli.report import show
 from clfreq.core.errors import InputError
 from clfreq.governor import profiles
-from clfreq.reports import words
+from clfreq.reports import symbols, words
 from clfreq.system import terminal
 
 FORMAT = 1
@@ -40,7 +40,7 @@ def _row(entry: dict[str, Any]) -> list[str]:
     tried = " ".join(str(core) for core in dict.fromkeys(pair["core_mhz"] for pair in entry["tried"]))
     day = time.strftime("%Y-%m-%d", time.localtime(entry["saved_unix_s"]))
     time_each = words.seconds(entry["time_ms"] / 1e3)
-    return [words.shorten(entry["kernel"], 60), entry["gpu"], time_each, tried or words.NONE, day]
+    return [words.shorten(symbols.readable(entry["kernel"]), 60), entry["gpu"], time_each, tried or words.NONE, day]
 
 
 def run(args: argparse.Namespace) -> int:

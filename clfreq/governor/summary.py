@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 
 from clfreq import __version__
@@ -16,18 +16,19 @@ from clfreq.governor.governed_gpu import GovernedGpu
 from clfreq.governor.job import Job
 from clfreq.governor.kernels import KernelTotal
 from clfreq.governor.measure.clock_space import STOCK
-from clfreq.governor.measure.launches import Kind
+from clfreq.governor.measure.launches import Kind, Launch
 from clfreq.governor.measure.record import Record
 from clfreq.governor.measure.savings import COMPARED
 from clfreq.governor.measure.workload import Workload
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
-from clfreq.reports import FORMAT
+from clfreq.reports import FORMAT, symbols
 from clfreq.reports.words import Entry, no_saving
 from clfreq.system import ranks
 
 Decide = Callable[[Workload, GovernedGpu, Settings], Entry]
 CURVE_POINTS, KERNELS_WITH_CURVES = 48, 100
+MOST_PREDICTED = 500  # different kernels that have no workload; each costs about a millisecond
 MOSTLY = 0.75  # of the time away from stock; the saving rests on measurements if the kernels that took it have some
 
 
@@ -107,14 +108,46 @@ def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_cur
     }
 
 
+def _main_workloads(workloads: list[Workload]) -> dict[Kind, Workload]:
+    """Where each kind spent most of its time."""
+    most: dict[Kind, tuple[float, Workload]] = {}
+    for workload in workloads:
+        scale = workload.busy_s / sum(workload.mix.values())
+        for kind, seconds in workload.mix.items():
+            if kind not in most or seconds * scale > most[kind][0]:
+                most[kind] = seconds * scale, workload
+    return {kind: workload for kind, (_, workload) in most.items()}
+
+
+class _Workloads:
+    """Whose decision each kernel shows. Ask for the busiest kernels first."""
+
+    def __init__(self, known: list[Workload]) -> None:
+        self._main = _main_workloads(known)
+        self._made: dict[Hashable, Workload] = {}
+
+    def of(self, gpu: GovernedGpu, launch: Launch) -> Workload | None:
+        """Launches that have had no time booked share a prediction if the model cannot tell them apart."""
+        if workload := self._main.get(launch.kind):
+            return workload
+        evidence = launch.evidence
+        alike = gpu, tuple((evidence.shares or {}).items()), evidence.fp64_share, evidence.work
+        if alike not in self._made and len(self._made) < MOST_PREDICTED:
+            self._made[alike] = gpu.loop.meter.on_its_own(launch)
+        return self._made.get(alike)
+
+
 def _kernel(
-    total: KernelTotal, main_workloads: dict[Kind, Workload], phases: dict[Workload, int], decide: Decide
+    total: KernelTotal, all_kernels_s: float, workloads: _Workloads, phases: dict[Workload, int], decide: Decide
 ) -> Entry:
-    kernel = total.program.kernel(total.name)
+    kernel, demangled = total.program.kernel(total.name), symbols.demangle(total.name)
     entry: Entry = {
-        "name": total.name,
+        "name": demangled or total.name,
+        "symbol": total.name if demangled else None,
+        "api": total.api,
         "program": total.program.digest[:12],
         "launches": total.launches,
+        "time_share": total.busy_s / (all_kernels_s or 1),
         "analysed": kernel is not None,
         "features": kernel.shares if kernel else None,
         "error": total.program.error,
@@ -124,9 +157,10 @@ def _kernel(
         "reason": "no GPU",
     }
     if total.gpu and total.launch:
-        workload = main_workloads.get(total.launch.kind) or total.gpu.loop.meter.on_its_own(total.launch)
-        entry |= decide(workload, total.gpu, total.settings)
-        entry["phase"] = phases.get(workload)
+        if workload := workloads.of(total.gpu, total.launch):
+            entry |= {**decide(workload, total.gpu, total.settings), "phase": phases.get(workload)}
+        else:
+            entry["reason"] = "among the least used, so not predicted"
     if total.busy_s:
         times = {"time_ms": 1e3 * total.busy_s / total.launches, "timed_launches": total.watched}
         entry["measured"] = {**times, **(entry["measured"] or {})}
@@ -148,7 +182,7 @@ def _savings(gpu: GovernedGpu) -> Entry:
 def _gpu(gpu: GovernedGpu, now_s: float) -> Entry:
     recorder, meter = gpu.recorder, gpu.loop.meter
     energy = recorder.totals(now_s, gpu.is_lost)  # first, since the last readings may shake the trust in the rest
-    labels = {who: who.label for who in {point.workload for point in recorder.points} if who}
+    labels = {who: symbols.readable(who.label) for who in {point.workload for point in recorder.points} if who}
     return {
         "uuid": gpu.gpu.uuid,
         "name": gpu.gpu.name,
@@ -166,25 +200,21 @@ def _gpu(gpu: GovernedGpu, now_s: float) -> Entry:
     }
 
 
-def _main_workloads(workloads: list[Workload]) -> dict[Kind, Workload]:
-    """Where each kind spent most of its time."""
-    most: dict[Kind, tuple[float, Workload]] = {}
-    for workload in workloads:
-        scale = workload.busy_s / sum(workload.mix.values())
-        for kind, seconds in workload.mix.items():
-            if kind not in most or seconds * scale > most[kind][0]:
-                most[kind] = seconds * scale, workload
-    return {kind: workload for kind, (_, workload) in most.items()}
+def _kernels(totals: list[KernelTotal], workloads: _Workloads, phases: dict[Workload, int]) -> list[Entry]:
+    # Cached, since all the kernels of a phase share its decision.
+    with_curve, without_curve = (cache(partial(_decision, with_curve=wanted)) for wanted in (True, False))
+    all_kernels_s, entries = sum(total.busy_s for total in totals), {}
+    for rank, total in enumerate(sorted(totals, key=lambda total: (-total.busy_s, -total.launches))):
+        decide = with_curve if rank < KERNELS_WITH_CURVES else without_curve
+        entries[id(total)] = _kernel(total, all_kernels_s, workloads, phases, decide)
+    return [entries[id(total)] for total in totals]
 
 
 def summarise(job: Job, now_s: float) -> Entry:
     totals, gpus, settings = list(job.kernel_totals().values()), job.gpus.values(), job.settings
-    main_workloads = _main_workloads([workload for gpu in gpus for workload in gpu.loop.meter.workloads])
+    workloads = _Workloads([workload for gpu in gpus for workload in gpu.loop.meter.workloads])
     phases = [(gpu, phase) for gpu in gpus for phase in gpu.loop.meter.phases.known if phase.busy_s]
     numbers = {phase: number for number, (_, phase) in enumerate(phases)}
-    busiest = {id(total) for total in sorted(totals, key=lambda total: -total.busy_s)[:KERNELS_WITH_CURVES]}
-    # Cached, since all the kernels of a phase share its decision.
-    with_curve, without_curve = (cache(partial(_decision, with_curve=wanted)) for wanted in (True, False))
     return {
         "format": FORMAT,
         "clfreq": __version__,
@@ -195,15 +225,13 @@ def summarise(job: Job, now_s: float) -> Entry:
         "ranks": [{"rank": ranks.rank(), "host": socket.gethostname(), "pid": job.first_pid, "job": ranks.job()}],
         "switches": sum(gpu.loop.meter.timeline.switches for gpu in gpus),
         "gpus": [_gpu(gpu, now_s) for gpu in gpus],
-        "kernels": [
-            _kernel(one, main_workloads, numbers, with_curve if id(one) in busiest else without_curve) for one in totals
-        ],
+        "kernels": _kernels(totals, workloads, numbers),
         "phases": [
             {
-                "name": phase.label,
+                "name": symbols.readable(phase.label),
                 "gpu": gpu.gpu.uuid,
                 "time_s": phase.busy_s,
-                **without_curve(phase, gpu, gpu.settings),
+                **_decision(phase, gpu, gpu.settings, with_curve=False),
             }
             for gpu, phase in phases
         ],

@@ -35,8 +35,10 @@ class _Tally:
         self.launches_with_time += entry.get("launches", 0) if time_s else 0
         self.timed_launches += (entry.get("measured") or {}).get("timed_launches", 0)
 
-    def as_kernel(self) -> Entry:
+    def as_kernel(self, all_kernels_s: float) -> Entry:
         kernel: Entry = reader.unpack(self.entry, self.path) | {"launches": self.launches}
+        if "time_share" in kernel:
+            kernel["time_share"] = self.time_s / (all_kernels_s or 1)
         if self.time_s:
             times = {"time_ms": 1e3 * self.time_s / self.launches_with_time, "timed_launches": self.timed_launches}
             kernel["measured"] = kernel["measured"] | times
@@ -102,7 +104,7 @@ class _Merger:
         models, repeats = {gpu["uuid"]: gpu["name"] for gpu in report["gpus"]}, Counter[Hashable]()
 
         def count(tallies: dict[Hashable, _Tally], entry: Entry, program: str | None, time_s: float) -> Hashable:
-            alike = (entry["name"], program, models.get(entry.get("gpu")))
+            alike = (entry.get("symbol") or entry["name"], program, models.get(entry.get("gpu")))
             repeats[alike] += 1
             if (key := (alike, repeats[alike])) not in tallies:
                 tallies[key] = _Tally(entry, path, time_s)
@@ -123,12 +125,13 @@ class _Merger:
                 later_s = gpu.get("began_unix_s", 0) - totals.get("began_unix_s", gpu.get("began_unix_s", 0))
                 timeline = [[round(max(at_s + later_s, 0), 3), *rest] for at_s, *rest in gpu.get("timeline") or ()]
                 gpu |= {**totals, "windows": windows, "timeline": timeline}
+        all_kernels_s = sum(tally.time_s for tally in self._kernels.values())
         return {
             **self._job,
             "ranks": sorted(self._ranks, key=lambda rank: (rank["job"], rank["rank"])),
             "switches": self._switches,
             "gpus": list(self._gpus.values()),
-            "kernels": [tally.as_kernel() for tally in self._kernels.values()],
+            "kernels": [tally.as_kernel(all_kernels_s) for tally in self._kernels.values()],
             "phases": [reader.unpack(one.entry, one.path) | {"time_s": one.time_s} for one in self._phases.values()],
             "notes": list(self._notes),
         }

@@ -6,11 +6,12 @@ import html
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from clfreq.reports import figures, frame, words
+from clfreq.reports import figures, frame, names, words
 from clfreq.reports.words import Entry
 
 MAX_TIMELINES, MAX_PLOTS, MAX_ROWS, MAX_NOTES = 8, 100, 200, 50
-LONGEST_NAME = 100
+LONGEST_NAME, LONGEST_TITLE = 100, 1000
+Named = Sequence[tuple[str, Entry]]
 
 
 class Markup(str):
@@ -27,6 +28,18 @@ def _tag(name: str, *children: str) -> Markup:
 
 def _name(entry: Entry) -> str:
     return words.shorten(entry["name"], LONGEST_NAME)
+
+
+def _kernel_names(kernels: Sequence[Entry]) -> list[Markup]:
+    """Pointing at a C++ kernel's name shows more of it."""
+
+    def name(label: str, kernel: Entry) -> Markup:
+        shown = html.escape(label, quote=False)
+        if not kernel.get("symbol"):
+            return Markup(shown)
+        return Markup(f'<span title="{html.escape(words.shorten(kernel["name"], LONGEST_TITLE))}">{shown}</span>')
+
+    return list(map(name, names.labels(kernels, LONGEST_NAME), kernels))
 
 
 def _basis(basis: str) -> str:
@@ -74,14 +87,14 @@ def _timelines(report: Entry) -> Iterator[Markup]:
         yield _tag("div.card.wide", heading, _plot("timeline", "Clocks and power over time", figures.timeline(gpu)))
 
 
-def _card(kernel: Entry, simulated: bool) -> Markup:
+def _card(name: str, kernel: Entry, simulated: bool) -> Markup:
     clocks, saving, basis, reason = words.decision(kernel, simulated)
     choice = "Stock clocks" if clocks == "stock" else f"{clocks} MHz" + f" saves {saving}" * bool(basis)
     shares = sorted((kernel.get("features") or {}).items(), key=lambda share: -share[1])
-    mix = ", ".join(f"{words.shorten(name, 12)} {words.percent(share)}" for name, share in shares[:3] if share)
+    mix = ", ".join(f"{words.shorten(part, 12)} {words.percent(share)}" for part, share in shares[:3] if share)
     return _tag(
         "div.card",
-        _tag("h3", _name(kernel), " ", _basis(basis)),
+        _tag("h3", name, " ", _basis(basis)),
         _tag("div", choice),
         _tag("div.quiet.small", reason),
         _plot("pareto", "Energy against speed for each pair of clocks", figures.pareto(kernel, simulated)),
@@ -89,10 +102,10 @@ def _card(kernel: Entry, simulated: bool) -> Markup:
     )
 
 
-def _paretos(kernels: Sequence[Entry], simulated: bool) -> Iterator[Markup]:
-    if not (drawn := [kernel for kernel in kernels if kernel.get("curve")][:MAX_PLOTS]):
+def _paretos(kernels: Named, simulated: bool, total: int) -> Iterator[Markup]:
+    if not (drawn := [(name, kernel) for name, kernel in kernels if kernel.get("curve")][:MAX_PLOTS]):
         return
-    yield _tag("h2", "Each kernel's choice" if len(drawn) == len(kernels) else f"The {len(drawn)} busiest kernels")
+    yield _tag("h2", "Each kernel's choice" if len(drawn) == total else f"The {len(drawn)} busiest kernels")
     key = [
         ("faint", "●", "predicted, and refined by any readings"),
         ("model", "●", "Pareto set"),
@@ -102,27 +115,27 @@ def _paretos(kernels: Sequence[Entry], simulated: bool) -> Iterator[Markup]:
     ]
     marks = (_tag("span", Markup(f'<b style="color:var(--{ink})">{mark}</b> '), text) for ink, mark, text in key)
     yield _tag("p.key.small", *(part for mark in marks for part in (mark, " ")))
-    yield _tag("div.cards", *(_card(kernel, simulated) for kernel in drawn))
+    yield _tag("div.cards", *(_card(name, kernel, simulated) for name, kernel in drawn))
 
 
-def _decisions(heading: str, subjects: Sequence[tuple[str, Entry]], simulated: bool) -> Markup:
+def _decisions(heading: str, subjects: Named, simulated: bool, total: int) -> Markup:
     decided = ((name, words.decision(subject, simulated)) for name, subject in subjects[:MAX_ROWS])
     rows = ([name, one.clocks, one.saving, _basis(one.basis), one.reason] for name, one in decided)
-    return _table([heading, *words.DECISION], rows, range(1, 3), len(subjects))
+    return _table([heading, *words.DECISION], rows, range(1, 3), total)
 
 
-def _tables(report: Entry, kernels: Sequence[Entry], simulated: bool) -> Iterator[Markup]:
+def _tables(report: Entry, kernels: Named, simulated: bool) -> Iterator[Markup]:
     yield _tag("h2", "Decisions" if kernels else "No kernel was launched")
     if kernels:
-        yield _decisions("Kernel", [(_name(kernel), kernel) for kernel in kernels], simulated)
+        yield _decisions("Kernel", kernels, simulated, len(report["kernels"]))
     if phases := [(f"{number}: {_name(phase)}", phase) for number, phase in enumerate(report.get("phases", ()), 1)]:
-        yield _decisions("Phase", sorted(phases, key=lambda phase: -phase[1]["time_s"]), simulated)
+        yield _decisions("Phase", sorted(phases, key=lambda phase: -phase[1]["time_s"]), simulated, len(phases))
     if kernels:
         yield _tag("h2", "Readings and first predictions, against stock")
         bases = ["", "", *[words.measured(simulated)] * 2, "predicted", "predicted", ""]
         heads = [_tag("span", head, " ", _basis(basis)) for head, basis in zip(words.EVIDENCE, bases, strict=True)]
-        rows = ([_name(kernel), *words.evidence(kernel)] for kernel in kernels[:MAX_ROWS])
-        yield _table(["Kernel", *heads], rows, range(1, 8), len(kernels))
+        rows = ([name, *words.evidence(kernel)] for name, kernel in kernels[:MAX_ROWS])
+        yield _table(["Kernel", *heads], rows, range(1, 8), len(report["kernels"]))
     if gpus := report["gpus"]:
         yield _tag("h2", "GPUs")
         columns = ["GPU", "UUID", "State", "Energy used", "Basis"]
@@ -135,6 +148,14 @@ def _gpu_row(gpu: Entry) -> list[str]:
 
 
 def render(report: Entry) -> str:
-    kernels, simulated = words.busiest(report), words.is_simulated(report)
-    parts = [_headline(report), _timelines(report), _paretos(kernels, simulated), _tables(report, kernels, simulated)]
+    busiest, simulated = words.busiest(report), words.is_simulated(report)
+    plotted = [kernel for kernel in busiest[MAX_ROWS:] if kernel.get("curve")][:MAX_PLOTS]
+    shown = busiest[:MAX_ROWS] + plotted
+    kernels = list(zip(_kernel_names(shown), shown, strict=True))
+    parts = [
+        _headline(report),
+        _timelines(report),
+        _paretos(kernels, simulated, len(busiest)),
+        _tables(report, kernels, simulated),
+    ]
     return frame.around("\n".join(markup for part in parts for markup in part))

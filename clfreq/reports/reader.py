@@ -60,6 +60,9 @@ class Decision(TypedDict, total=False):
 
 
 class _KernelExtras(Decision, total=False):
+    symbol: str | None
+    api: str
+    time_share: Amount
     program: str
     analysed: bool
     features: dict[str, Amount] | None

@@ -6,22 +6,24 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from clfreq.reports import words
+from clfreq.reports import names, words
 from clfreq.reports.words import Entry
 
 WIDTH, NARROWEST_NAME = 100, 20
+CUDA_WIDTH, CUDA_NAME = 120, 48  # less would not show which operation a template stands for
 MAX_KERNELS, MAX_PHASES, MAX_LINES = 20, 8, 8  # the last is for GPUs, and for notes
 
 
-def _columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+def _columns(rows: Sequence[Sequence[str]], align: str, is_wide: bool = False) -> list[str]:
     """Where they do not fit, the first column gives way, and then the last one wraps."""
+    whole, narrowest = (CUDA_WIDTH, CUDA_NAME) if is_wide else (WIDTH, NARROWEST_NAME)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    widths[0] = min(widths[0], max(NARROWEST_NAME, WIDTH - sum(width + 2 for width in widths[1:])))
+    widths[0] = min(widths[0], max(narrowest, whole - sum(width + 2 for width in widths[1:])))
     lines = []
     for name, *middle, last in rows:
         cells = [name if len(name) <= widths[0] else words.shorten(name, widths[0]), *middle]
         start = "".join(f"{cell:{side}{width}}  " for cell, side, width in zip(cells, align, widths, strict=False))
-        first, *more = textwrap.wrap(last, max(WIDTH - len(start), 12)) or [""]
+        first, *more = textwrap.wrap(last, max(whole - len(start), 12)) or [""]
         lines += [(start + first).rstrip(), *(" " * len(start) + line for line in more)]
     return lines
 
@@ -31,14 +33,14 @@ def _prose(lines: Sequence[str], limit: int) -> list[str]:
     return [part for line in shown for part in textwrap.wrap(line, WIDTH)]
 
 
-def _decisions(heading: str, subjects: Sequence[tuple[str, Entry]], simulated: bool) -> list[str]:
+def _decisions(heading: str, subjects: Sequence[tuple[str, Entry]], simulated: bool, is_wide: bool) -> list[str]:
     rows = [[words.shorten(name), *words.decision(subject, simulated)] for name, subject in subjects]
-    return _columns([[heading, *words.DECISION], *rows], "<>><") if rows else []
+    return _columns([[heading, *words.DECISION], *rows], "<>><", is_wide) if rows else []
 
 
-def _evidence(kernels: Sequence[Entry], simulated: bool) -> list[str]:
-    rows = [["Kernel", *words.EVIDENCE], *([words.shorten(k["name"]), *words.evidence(k)] for k in kernels)]
-    lines = _columns([[*row[:3], "|", *row[3:5], "|", *row[5:]] for row in rows], "<>><>><>>")
+def _evidence(kernels: Sequence[tuple[str, Entry]], simulated: bool, is_wide: bool) -> list[str]:
+    rows = [["Kernel", *words.EVIDENCE], *([name, *words.evidence(kernel)] for name, kernel in kernels)]
+    lines = _columns([[*row[:3], "|", *row[3:5], "|", *row[5:]] for row in rows], "<>><>><>>", is_wide)
     above = f"Against stock{'':{lines[0].index('|') - 13}}| {words.measured(simulated):^15} |  predicted"
     return [above, *lines]
 
@@ -46,7 +48,10 @@ def _evidence(kernels: Sequence[Entry], simulated: bool) -> list[str]:
 def render(report: Entry) -> str:
     simulated, kernels = words.is_simulated(report), words.busiest(report)
     shown, rest = kernels[:MAX_KERNELS], kernels[MAX_KERNELS:]
+    is_wide = any(kernel.get("api") == "cuda" for kernel in shown)
+    named = list(zip(names.labels(shown, CUDA_NAME if is_wide else words.LONGEST_TEXT), shown, strict=True))
     phases = sorted(enumerate(report.get("phases", ()), 1), key=lambda phase: -phase[1].get("time_s", 0))
+    named_phases = [(f"{number}: {phase['name']}", phase) for number, phase in phases[:MAX_PHASES]]
     gpus = Counter(f"{words.shorten(gpu['name'])}, {words.state(gpu)}" for gpu in report["gpus"])
     left_out = []
     if rest:
@@ -59,9 +64,9 @@ def render(report: Entry) -> str:
         + _prose([f"{number:,} x {gpu}" if number > 1 else gpu for gpu, number in gpus.items()], MAX_LINES),
         _columns(words.headline(report), "<<<"),
         _prose(words.caveats(report), MAX_LINES),
-        _decisions("Kernel", [(kernel["name"], kernel) for kernel in shown], simulated) or ["No kernel was launched."],
-        _decisions("Phase", [(f"{n}: {phase['name']}", phase) for n, phase in phases[:MAX_PHASES]], simulated),
-        _evidence(shown, simulated) if shown else [],
+        _decisions("Kernel", named, simulated, is_wide) or ["No kernel was launched."],
+        _decisions("Phase", named_phases, simulated, is_wide),
+        _evidence(named, simulated, is_wide) if shown else [],
         _prose([f"Only in the JSON: {'; '.join(left_out)}."] if left_out else [], 1),
         _prose([f"Note: {words.shorten(note)}" for note in report.get("notes", ())], MAX_LINES),
     ]
