@@ -86,9 +86,9 @@ def test_a_wrong_variable_warns_once_and_runs_at_stock(tmp_path, gpu):
 
 def test_a_run_without_launches_says_why(tmp_path, gpu):
     done, report = wrapped(tmp_path, ["true"])
-    assert "no kernel launch was seen: it made no OpenCL call" in done.stderr
+    assert "no kernel launch was seen: it made no OpenCL or CUDA call" in done.stderr
     assert report["kernels"] == []
-    assert "used OpenCL but launched no kernel" in run([*RUN, *program(tmp_path, "")]).stderr
+    assert "used OpenCL or CUDA but launched no kernel" in run([*RUN, *program(tmp_path, "")]).stderr
 
 
 def test_child_processes_share_one_report_however_they_end(tmp_path, gpu):

@@ -37,7 +37,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _dispatch(argv: list[str]) -> int:
-    parser = Parser(prog="clfreq", description="Saves GPU energy for unmodified OpenCL programs.")
+    parser = Parser(prog="clfreq", description="Saves GPU energy for unmodified OpenCL and CUDA programs.")
     parser.add_argument("--version", action="version", version=f"clfreq {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

@@ -56,14 +56,14 @@ def _report_path(name: str) -> str:
     return path
 
 
-def _why_no_launch(command: list[str], used_opencl: bool) -> str:
+def _why_no_launch(command: list[str], used_an_api: bool) -> str:
     import shutil
 
-    if used_opencl:
-        return "the program used OpenCL but launched no kernel"
+    if used_an_api:
+        return "the program used OpenCL or CUDA but launched no kernel"
     if (path := shutil.which(command[0])) and os.stat(path).st_mode & 0o6000:
         return f"{command[0]} is set-user-ID, so it ignores LD_PRELOAD"
-    return "it made no OpenCL call, or it clears its environment, enters a container or links OpenCL statically"
+    return "it made no OpenCL or CUDA call, or it clears its environment, enters a container or links OpenCL statically"
 
 
 def run(args: argparse.Namespace) -> int:

@@ -3,8 +3,8 @@
 ``base`` is the interface: a ``Gpu``, which anyone may read, and its ``Setter``, with which the keeper applies clocks
 and restores a snapshot. NVIDIA's back end is ``nvidia`` and ``nvidia_setter``, over the binding in ``nvml``;
 ``simulated`` stands in for the library under that binding. ``readback`` notices a driver that ignores a setting.
-``opencl`` and ``matching`` find the GPU behind an application's device, and ``catalog`` describes GPUs that are not in
-this machine.
+``opencl``, ``cuda`` and ``matching`` find the GPU behind an application's device, and ``catalog`` describes GPUs that
+are not in this machine.
 """
 
 from __future__ import annotations
