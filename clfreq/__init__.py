@@ -1,4 +1,4 @@
-"""Saves GPU energy for unmodified OpenCL programs.
+"""Saves GPU energy for unmodified OpenCL and CUDA programs.
 
     import clfreq
     clfreq.install(policy="energy")

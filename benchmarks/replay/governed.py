@@ -25,7 +25,8 @@ from clfreq.governor.job import Job
 from clfreq.governor.measure.profile import Profile
 from clfreq.governor.profiles import Stored
 from clfreq.governor.summary import summarise
-from clfreq.gpu import Capabilities, Sample
+from clfreq.gpu import Capabilities, Sample, Utilisation
+from clfreq.gpu.nvidia_counters import MEMORY_LAG_S
 from clfreq.keeper.client import Grant
 from clfreq.model.library import Model
 from clfreq.wire import shim
@@ -57,6 +58,12 @@ class Nvml:
 
     def memory_utilisation(self) -> float:
         return self._gpu.memory_utilisation
+
+    def utilisation(self) -> Utilisation | None:
+        """As a GPU without GPM gives it. One that was made up from a curve would give that curve away."""
+        if not self._gpu.world.has_utilisations:
+            return None
+        return Utilisation(MEMORY_LAG_S, {"dram_util": self._gpu.memory_utilisation})
 
 
 class Keeper:

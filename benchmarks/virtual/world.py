@@ -44,6 +44,7 @@ class World:
     apps: Sequence[App]
     idle_w: list[float]
     model: Model
+    has_utilisations: bool = False  # measured ones
 
     @cached_property
     def stock(self) -> int:
@@ -125,5 +126,6 @@ def worlds(sweeps: Sequence[Sweep], fold: int, is_raw: bool = False) -> list[Wor
     for sweep, every in apps.items():
         if len(chosen := [app for app in every if family(app.name) in families]) > 1:
             idle_w = IDLE_SHARE * np.min([np.divide(app.energy_j, app.time_s) for app in every], axis=0)
-            found.append(World(sweep.name, sweep.table, chosen, idle_w.tolist(), model))
+            is_measured = all(workload.evidence.utilisation for workload in sweep.workloads)
+            found.append(World(sweep.name, sweep.table, chosen, idle_w.tolist(), model, is_measured))
     return found

@@ -26,7 +26,7 @@ from clfreq.governor.measure.workload import Workload
 from clfreq.governor.profiles import Guarded
 from clfreq.governor.recorder import Recorder
 from clfreq.governor.trace import Tracer
-from clfreq.gpu import Gpu, GpuError
+from clfreq.gpu import Gpu, GpuError, Utilisation
 from clfreq.gpu.readback import Readback
 from clfreq.keeper.client import Grant, unrestored
 from clfreq.keeper.stock_memory import StockMemory
@@ -315,17 +315,18 @@ class GovernedGpu:
         return Clocks(sample.core_mhz, sample.mem_mhz or meter.space.stock.mem_mhz) if sample.core_mhz else None
 
     def count(self) -> None:
-        wants_memory = self.loop.meter.running is not None
+        wants_memory, wants_utilisation = self.loop.meter.running is not None, self.loop.meter.wants_utilisation
 
-        def work() -> tuple[Count, float | None]:
-            return self.recorder.read_counter(), self.gpu.memory_utilisation() if wants_memory else None
+        def work() -> tuple[Count, float | None, Utilisation | None]:
+            count, memory = self.recorder.read_counter(), self.gpu.memory_utilisation() if wants_memory else None
+            return count, memory, self.gpu.utilisation() if wants_utilisation else None
 
-        def then(read: tuple[Count, float | None] | Exception) -> None:
+        def then(read: tuple[Count, float | None, Utilisation | None] | Exception) -> None:
             if isinstance(read, Exception):
                 return self._lose(read)
-            count, utilisation = read
+            count, memory, utilisation = read
             at_s = (count.began_s + count.ended_s) / 2
-            return self.loop.post(events.Counted(at_s, self.recorder.energy.counted(count), utilisation))
+            return self.loop.post(events.Counted(at_s, self.recorder.energy.counted(count), memory, utilisation))
 
         if not self.is_lost:
             self._counter_errands.run(work, then)

@@ -19,11 +19,11 @@ from clfreq.governor.governed_gpu import Context, GovernedGpu
 from clfreq.governor.kernels import Slot
 from clfreq.governor.machine import Machine
 from clfreq.governor.measure import events
-from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.notices import Notices
 from clfreq.governor.process import Link, Process
 from clfreq.governor.profiles import Stored
 from clfreq.governor.programs import Program, Programs
+from clfreq.governor.relay import Relay
 from clfreq.governor.trace import Tracer
 from clfreq.gpu import Device, match
 from clfreq.system import ranks
@@ -79,6 +79,7 @@ class Job:
         self._rejected: set[str] = set()  # the programs that the user has been told of
         self._shared_by: dict[GovernedGpu, str] = {}
         self._tracer = Tracer(None, self.notices.note)
+        self._relay = Relay(machine.now_s, self._defer)
         self._saving = machine.errands()
         self._attentive_until_s = -math.inf
 
@@ -143,11 +144,7 @@ class Job:
     def resume(self, process: Process) -> None:
         log.info("process %d goes on", process.pid)
         process.is_suspended, process.continued_s = False, self._machine.now_s()
-        for start in list(process.running.values()):
-            if gpu := self._use(process, process.slots[start.slot], start.queue):
-                if start.ticket:
-                    gpu.loop.post(events.Gated(process.number, start.slot, start.ticket))
-                self._began(process, gpu, start, process.continued_s)
+        self._relay.resume(process)
 
     @staticmethod
     def _is_at_rest(process: Process) -> bool:
@@ -186,9 +183,9 @@ class Job:
             self.rouse()
         match message:
             case shim.End():
-                self._end(process, message)
+                self._relay.end(process, message)
             case shim.Start():
-                self._start(process, message)
+                self._relay.start(process, message)
             case shim.Slot():
                 self._slot(process, message)
             case shim.Configure():
@@ -210,7 +207,10 @@ class Job:
                 self.answer(process, message.ticket, partial(self._is_at_rest, process))
 
     def answer(self, process: Process, ticket: int, is_ready: Callable[[], bool]) -> None:
-        self.deferred.append(Deferred(process, is_ready, partial(process.link.send, Answer.GO, ticket)))
+        self._defer(process, is_ready, partial(process.link.send, Answer.GO, ticket))
+
+    def _defer(self, process: Process, is_ready: Callable[[], bool], act: Callable[[], object]) -> None:
+        self.deferred.append(Deferred(process, is_ready, act))
 
     @staticmethod
     def _is_prepared(process: Process, pending: list[Program]) -> bool:
@@ -330,65 +330,6 @@ class Job:
         if problem := self.programs.cache_problem:
             self.notices.complain(problem, self.processes, "running on")
         self._retire()
-
-    # Launches.
-
-    def _use(self, process: Process, slot: Slot, queue: int, ended_s: float | None = None) -> GovernedGpu | None:
-        """The GPU whose loop is to hear of this launch."""
-        if not slot.gpu or not process.is_governed or process.is_suspended:
-            return None
-        slot.declare()
-        is_observing = process.settings.mode != "control"  # which also holds for launches that were queued before
-        slot.gpu.use(process.number, process.settings if is_observing else slot.settings, queue, ended_s)
-        return slot.gpu
-
-    def _start(self, process: Process, message: shim.Start) -> None:
-        slot = process.slots[message.slot]
-        if message.ticket:
-            gate = partial(self._gate, process, slot, message)
-            self.deferred.append(Deferred(process, lambda: not slot.program.is_pending, gate))
-        elif gpu := self._use(process, slot, message.queue):
-            self._began(process, gpu, message, message.at_ns / 1e9)
-
-    @staticmethod
-    def _began(process: Process, gpu: GovernedGpu, message: shim.Start, at_s: float) -> None:
-        process.running[message.queue, message.ticket] = message
-        if not process.is_suspended:
-            gpu.loop.post(events.Began(process.number, message.slot, message.queue, at_s))
-
-    def _gate(self, process: Process, slot: Slot, message: shim.Start) -> None:
-        if not (gpu := self._use(process, slot, message.queue)):
-            return process.link.send(Answer.GO, message.ticket)
-        loop = gpu.loop
-        loop.post(events.Gated(process.number, message.slot, message.ticket))
-
-        def has_clocks() -> bool:
-            if gpu.failure and not process.settings.strict:  # none will come, and ending the lease may take long
-                return True
-            return gpu.is_at_rest and (not loop.meter.timeline.is_settling or loop.meter.timeline.asked == STOCK)
-
-        def go() -> None:
-            process.link.send(Answer.GO, message.ticket)
-            if process.is_governed:
-                self._began(process, gpu, message, self._machine.now_s())
-
-        return self.deferred.append(Deferred(process, has_clocks, go))
-
-    def _end(self, process: Process, message: shim.End) -> None:
-        slot = process.slots[message.slot]
-        queued_s, start_s, end_s = message.queued_ns / 1e9, message.start_ns / 1e9, message.end_ns / 1e9
-        process.running.pop((message.queue, message.ticket), None)
-        is_timed = message.ok and start_s >= process.continued_s  # the shim's stamps do not hold across a stop
-        if is_timed:
-            slot.watched.add(end_s - start_s)
-        if not (gpu := self._use(process, slot, message.queue, end_s)):
-            return
-        for number, _ in message.bag:
-            process.slots[number].declare()
-        rest = message.bag, message.more, message.ticket, message.held_ns / 1e9, is_timed
-        gpu.loop.post(events.Finished(process.number, message.slot, message.queue, queued_s, start_s, end_s, *rest))
-        if message.ticket:  # the clocks go back before the next launch's are set
-            gpu.loop.turn(self._machine.now_s())
 
     # The end.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from clfreq.wire import shim
 
 MAX_KERNELS = 50_000  # of processes that have ended; the rest are added up as one
 OTHERS = "(other kernels)"
+COLLECTIVE = re.compile(r"nccl\w*Kernel|nvshmem|cross_device_reduce")  # NCCL's, NVSHMEM's, and vLLM's own
 
 
 @dataclass(eq=False)
@@ -60,8 +62,9 @@ class Slot:
         group, size = classify(evidence, math.prod(self.first.global_size), self.gpu.gpu.table)
         kind = f"{self.program.digest[:24]} {self.name} {group}"
         profile = None if self.is_provisional else self.gpu.profiles.load(kind)
-        declared = Declared(self.process, self.first.id, self.name, kind, size, evidence, profile, self.is_provisional)
-        self.gpu.loop.post(declared)
+        is_cuda = self.first.api == "cuda"
+        facts = self.is_provisional, is_cuda, is_cuda and bool(COLLECTIVE.search(self.name))
+        self.gpu.loop.post(Declared(self.process, self.first.id, self.name, kind, size, evidence, profile, *facts))
 
     def _evidence(self) -> Evidence:
         if not (kernel := self.program.kernel(self.name)):

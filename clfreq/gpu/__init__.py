@@ -1,10 +1,10 @@
 """One interface to GPUs, and a back end for each vendor.
 
 ``base`` is the interface: a ``Gpu``, which anyone may read, and its ``Setter``, with which the keeper applies clocks
-and restores a snapshot. NVIDIA's back end is ``nvidia`` and ``nvidia_setter``, over the binding in ``nvml``;
-``simulated`` stands in for the library under that binding. ``readback`` notices a driver that ignores a setting.
-``opencl``, ``cuda`` and ``matching`` find the GPU behind an application's device, and ``catalog`` describes GPUs that
-are not in this machine.
+and restores a snapshot. NVIDIA's back end is ``nvidia``, ``nvidia_setter`` and ``nvidia_counters``, over the binding in
+``nvml``; ``simulated`` stands in for the library under that binding. ``readback`` notices a driver that ignores a
+setting. ``opencl``, ``cuda`` and ``matching`` find the GPU behind an application's device, and ``catalog`` describes
+GPUs that are not in this machine.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import os
 
 from clfreq.core.clocks import ClockTable
 from clfreq.core.errors import ControlError, InputError
-from clfreq.gpu.base import Capabilities, ErrorKind, Gpu, GpuError, Sample, Setter, Snapshot
+from clfreq.gpu.base import Capabilities, ErrorKind, Gpu, GpuError, Sample, Setter, Snapshot, Utilisation
 from clfreq.gpu.matching import Device, match
 from clfreq.gpu.opencl import identify
 from clfreq.system.folders import simulated_gpus, state_dir
@@ -27,6 +27,7 @@ __all__ = [
     "Sample",
     "Setter",
     "Snapshot",
+    "Utilisation",
     "close_gpus",
     "identify",
     "local_table",

@@ -43,6 +43,13 @@ class Sample(NamedTuple):
     power_w: float | None
 
 
+class Utilisation(NamedTuple):
+    """How busy a GPU's parts have been."""
+
+    over_s: float  # up to now
+    shares: dict[str, float]  # from 0 to 1, by any of the model's UTILISATIONS
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """A GPU as it was when this was first asked for."""
@@ -77,6 +84,9 @@ class Gpu(Protocol):
 
     def memory_utilisation(self) -> float | None:
         """From 0 to 1."""
+
+    def utilisation(self) -> Utilisation | None:
+        """It may cover the time since the last call, and be None if that was too short."""
 
     def computing_pids(self) -> list[int]:
         """The processes that have just kept it busy, computing or drawing, by the host's PIDs."""

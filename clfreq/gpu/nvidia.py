@@ -8,7 +8,8 @@ from pathlib import Path
 
 from clfreq.core.clocks import ClockTable
 from clfreq.gpu import nvml
-from clfreq.gpu.base import Capabilities, CoreRange, ErrorKind, GpuError, Sample, SaveSnapshot, Snapshot
+from clfreq.gpu.base import Capabilities, CoreRange, ErrorKind, GpuError, Sample, SaveSnapshot, Snapshot, Utilisation
+from clfreq.gpu.nvidia_counters import Counters
 from clfreq.gpu.nvidia_setter import WITHOUT_LOCKS, NvidiaSetter
 
 CORE_STEP_MHZ = 15  # from Turing on
@@ -79,6 +80,13 @@ class NvidiaGpu:
         """The share of the time in which device memory was read or written. It moves in whole percents, and lags."""
         rates = self.nvml.query("GetUtilizationRates")
         return None if rates is None else float(rates.memory / 100)
+
+    @cached_property
+    def _counters(self) -> Counters:
+        return Counters(self.nvml)
+
+    def utilisation(self) -> Utilisation | None:
+        return self._counters.read()
 
     def _listed_pids(self, query: str) -> list[int]:
         return [process.pid for process in self.nvml.query(query) or []]

@@ -10,6 +10,7 @@ import msgspec
 from clfreq.core.clocks import Clocks
 from clfreq.core.settings import Settings
 from clfreq.governor.measure.profile import Profile
+from clfreq.gpu import Utilisation
 from clfreq.model.evidence import Evidence
 
 
@@ -102,6 +103,7 @@ class Counted(_Event, frozen=True):
     at_s: float
     energy_j: float  # from an arbitrary zero
     memory_utilisation: float | None = None
+    utilisation: Utilisation | None = None
 
 
 class Flushed(_Event, frozen=True):

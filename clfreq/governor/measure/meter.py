@@ -249,10 +249,19 @@ class Meter:
         if setting != STOCK or self.space.is_busy_reading(event.reached.core_mhz):
             owner.record.reached(setting, event.reached)
 
+    @property
+    def wants_utilisation(self) -> bool:
+        is_at_stock = self.timeline.in_force == STOCK and not self.timeline.is_settling
+        return bool(self.workload and self.workload.record.wants_utilisation and is_at_stock and not self.is_shared)
+
     def _counted(self, event: events.Counted) -> None:
         steady_s = event.at_s - max(self._turn_began_s, self.timeline.changed_s)
         if window := self.counter.reading(event.at_s, event.energy_j, STEADY_PERIODS if steady_s > STEADY_S else 1):
             self._gpu.power.counted(window)
+        if event.utilisation and self.workload and self.wants_utilisation:
+            own_s = min(steady_s, event.at_s - self._resumed_s)
+            if own_s >= event.utilisation.over_s and self.idle_s < LATENCY_S:
+                self.workload.record.utilised(event.utilisation.shares)
         if not (self.running and self.workload) or self.timeline.is_settling or self.is_shared:
             return
         shown_s = event.at_s - max(self.running.start_s, self.timeline.changed_s)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
+from statistics import fmean
 
 import numpy as np
 
@@ -30,6 +31,8 @@ READINGS_OF_CLOCK = 50  # that the mean of the clock reached remembers
 GROWTH, STALE_S = 0.2, 2.0  # comparisons are redone when a setting's time has grown by this share, or this much
 MAX_BLENDED, MAX_STORED = 32, 16  # launches, and settings
 OVERLAPPED = 0.1  # of the time; beyond it, a launch's share of the GPU says little of the launch itself
+UTILISATION_READINGS = 4  # whose mean stands in for the features that a workload lacks
+MOSTLY_HIDDEN = 0.2  # of the time; with more, a low utilisation may be the host's doing
 USABLE_ERROR = 0.1  # of a time that stands on its own, without the model
 MARGIN_DEVIATIONS, WIDE_MARGIN_DEVIATIONS, WIDE_FROM = 0.5, 2.0, 0.005  # of the errors below this, and beyond it
 WELL_MEASURED = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
@@ -60,6 +63,7 @@ class Record:
         self.busy_s = self.gaps_s = self.longest_gap_s = 0.0
         self.memory_utilisation = 0.0
         self._gpu, self._example, self._stock = gpu, dict(example), stock
+        self._utilisations: list[Mapping[str, float]] = []  # at stock, of the busy time
         self._visit_s = 0.0
         self._unverified_s: dict[Clocks, float] = {}  # at settings that are new since the last visit to stock
         self._compared_s: dict[Clocks, float] = {}
@@ -181,7 +185,17 @@ class Record:
                 allowed &= cores >= reached_mhz
         return allowed
 
+    @property
+    def wants_utilisation(self) -> bool:
+        is_telling = self.speeds.hiding_gaps_s <= MOSTLY_HIDDEN * self.busy_s
+        return is_telling and not self.estimate.evidence.shares and len(self._utilisations) < UTILISATION_READINGS
+
     # What the meter tells it.
+
+    def utilised(self, shares: Mapping[str, float]) -> None:
+        load = self.busy_s / (self.busy_s + self.gaps_s) if self.busy_s else 1.0
+        self._utilisations.append({name: min(share / load, 1) for name, share in shares.items()})
+        self._estimate(anew=True)
 
     def reached(self, setting: Clocks, clocks: Clocks) -> None:
         before_mhz = self.reached_mhz.get(setting, clocks.core_mhz)
@@ -263,8 +277,12 @@ class Record:
         anew = anew or any(_differ(old.comparisons[at], comparison) for at, comparison in found.items())
         if anew or (not old.launch_s and self._launch_s(self.shares())):
             shares = self.shares()
-            space = self._gpu.space
-            self.estimate = Estimate(space, self.stock, blend(shares), self._launch_s(shares), self.stock_w, found)
+            evidence = replace(blend(shares), utilisation=self._utilisation())
+            self.estimate = Estimate(self._gpu.space, self.stock, evidence, self._launch_s(shares), self.stock_w, found)
+
+    def _utilisation(self) -> dict[str, float] | None:
+        names = dict.fromkeys(name for reading in self._utilisations for name in reading)
+        return {name: fmean(one[name] for one in self._utilisations if name in one) for name in names} or None
 
     def _launch_s(self, shares: list[Share]) -> float | None:
         speed = self.speeds.launches.rates.value({STOCK: 1})
