@@ -39,6 +39,7 @@ class Timeline:
         self._asked_s = self._sampled_s = 0.0
         self._reached: Clocks | None = None
         self._reached_before: Clocks | None = None
+        self._seen: deque[tuple[Clocks, Clocks | None]] = deque(maxlen=64)  # settings, and clocks reached under them
 
     @property
     def is_settling(self) -> bool:
@@ -61,18 +62,25 @@ class Timeline:
         at_s = max((self._sampled_s + now_s) / 2, self.changed_s)
         self._sampled_s, self._reached = now_s, reached
         if not self.is_settling:
+            if (self.in_force, reached) not in self._seen:
+                self._seen.append((self.in_force, reached))
             return
         took_s = at_s - self._asked_s
-        has_changed = reached != self._reached_before
+        has_changed = reached != self._reached_before and not self._comes_anyway(reached)
         has_arrived = has_changed and reached == self.asked
         is_due = not self._costs_are_exact or took_s >= NOT_YET_DUE * self.switch_s
         is_too_high = self._exceeds_the_asked(reached)
         has_moved = has_arrived or reached is None or (has_changed and is_due and not is_too_high)
-        if has_moved or took_s > (LONGEST_SETTLING_S if is_too_high else self._patience_s()):
+        cannot_show = self._comes_anyway(self.asked) and not is_too_high and took_s >= self.longest_switch_s
+        if has_moved or cannot_show or took_s > (LONGEST_SETTLING_S if is_too_high else self._patience_s()):
             self.in_force, self.changed_s = self.asked, at_s
             self._changes.append((at_s, self.asked))
         if has_arrived or (has_moved and not self._costs_are_exact):
             self._timed(took_s, is_exact=has_arrived)
+
+    def _comes_anyway(self, reached: Clocks | None) -> bool:
+        """Under a power cap each kernel has a clock of its own, and to see one of those says nothing of a switch."""
+        return (self.in_force, reached) in self._seen
 
     def _exceeds_the_asked(self, reached: Clocks | None) -> bool:
         """A power cap moves the clock too, but never above a lock."""
