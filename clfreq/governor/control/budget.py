@@ -64,13 +64,15 @@ class Budget:
         self.limit = tuning.AIM * limit
         self.gaps_earn = not on_gpu_alone and not is_coupled
         self.since_pause_s = 0.0
-        self.on_gpu_alone, self._meter = on_gpu_alone, meter
+        self.on_gpu_alone, self._meter, self._is_coupled = on_gpu_alone, meter, is_coupled
         self._overdraft_s = tuning.OVERDRAFT_S * (tuning.COUPLED_SHARE if is_coupled else 1) if limit else 0.0
         # A pause voids what was saved up, but not a debt. A later measurement may reveal one, so the lesser counts.
         self._whole_run, self._since_pause = Balance(Account(self._value)), Balance(Account(self._value))
 
     def _earned_s(self, busy_s: float, time: float) -> float:
         """By work that takes ``time`` times as long as at stock. It is negative beyond the limit."""
+        if self._is_coupled:  # a rank that hurries only waits longer
+            time = max(time, 1)
         return busy_s * ((1 + self.limit) / time - 1)
 
     def _least_earned_s(self, record: Record, setting: Clocks, busy_s: float) -> float:

@@ -14,7 +14,7 @@ from clfreq.governor.control.candidates import Candidates, Plan
 from clfreq.governor.control.decision import Reason
 from clfreq.governor.control.turns import Feedback, Turn
 from clfreq.governor.measure.clock_space import STOCK
-from clfreq.governor.measure.comparison import Comparison
+from clfreq.governor.measure.comparison import Comparison, Signal
 from clfreq.governor.measure.meter import MEMORY_LAG_S
 from clfreq.governor.measure.record import LONGEST_TRIAL_S
 from clfreq.governor.measure.timeline import Timeline
@@ -62,7 +62,8 @@ class Experiments:
         cost, best_cost = candidates.cost[[place, self.best]] + candidates.price
         doubt = min(candidates.cost_sd[place] / cost, tuning.WIDEST_DOUBT)
         has_a_chance = math.log(cost / best_cost) < tuning.OPEN_DEVIATIONS * doubt
-        is_affordable = candidates.affordable_s[place] >= tuning.LEAST_HOLD_S
+        is_set = plan.setting == self.timeline.asked  # if not, as after a pause, there are two switches to afford
+        is_affordable = candidates.affordable_s[place] >= (tuning.LEAST_HOLD_S if is_set else self._shortest_trial_s())
         if candidates.allowed[place] and has_a_chance and is_affordable:
             return candidates.hold(place, plan.reason)
         return None
@@ -80,7 +81,8 @@ class Experiments:
             return None
         away_s, share = min(record.since_stock_s, record.away_s - self.history.checked_at_s), self._check_share()
         due_s = self.history.check_lengths * check_s * (1 - share) / share * self.turn.members[self.turn.lead]
-        if away_s < due_s and not (away_s > tuning.CHECKS_APART * check_s and self._may_hide_a_loss()):
+        is_urgent = away_s > tuning.CHECKS_APART * check_s and (record.speeds.doubts_stock or self._may_hide_a_loss())
+        if away_s < due_s and not is_urgent:
             return None
         self._note_check()
         return Plan(STOCK, Reason.CHECKING, stands_s=self.history.check_lengths * check_s)
@@ -123,6 +125,8 @@ class Experiments:
         saving = max(1 - candidates.energy[self.best], 1e-6)
         for_a_saving_in_doubt = most * (tuning.SURE_DEVIATIONS * energy_error / saving) ** 2
         least = tuning.LEAST_LIMITED_CHECK_SHARE if self.budget else tuning.LEAST_CHECK_SHARE
+        if self.budget and found.signal is Signal.PROGRESS:
+            least = min(max(least, tuning.HOST_CHECK_ERRORS * time_error), tuning.VAGUE_CHECK_SHARE)
         if time_error > tuning.VAGUE_ERROR and record.stock_visits < tuning.FIRST_VISITS:
             least = tuning.VAGUE_CHECK_SHARE
         return max(min(max(for_the_errors, for_a_saving_in_doubt), most), least)

@@ -15,7 +15,7 @@ from clfreq.governor.measure.speeds import Speeds
 
 MEMORY_ERROR, MEMORY_STEP = 0.015, 0.005  # how far utilisation strays from speed; and half of NVML's whole percent
 NO_GAPS = 0.01  # of the work; with fewer, one queue's progress is its launches' speed
-MAIN_QUEUE = 0.1  # of the work; the job may be waiting for any queue that does this much
+MAIN_QUEUE = 0.1  # of the GPU's time; the job may be waiting for any queue that takes this much
 DISAGREE_DEVIATIONS, DISAGREE = 2.5, 0.005  # two signals disagree if they differ by both of these together
 SURER = 0.7  # progress replaces a signal that agrees with it only if its error is this much smaller
 TELLS_QUEUES_APART = 0.02  # an error of progress below this
@@ -114,19 +114,19 @@ class Comparer:
     def _by_progress(self, setting: Clocks, gpu_time: Ratio | None) -> Comparison | None:
         """The job is as slow as its slowest queue, and takes energy as its average one."""
         gauges = self.speeds.active_queues
-        total_s = sum(gauge.work_s for gauge in gauges)
-        main = [gauge for gauge in gauges if gauge.work_s >= MAIN_QUEUE * total_s]
+        total_s = sum(gauge.busy_s for gauge in gauges)
+        main = [gauge for gauge in gauges if gauge.busy_s >= MAIN_QUEUE * total_s]
         ratios = [ratio for gauge in main if (ratio := gauge.rates.ratio({STOCK: 1}, {setting: 1}))]
         spent, at_stock = self.spent[setting], self.spent.get(STOCK)
-        if not ratios or len(ratios) < len(main) or not at_stock or not spent.busy_s or not at_stock.busy_s:
+        if not total_s or not ratios or len(ratios) < len(main) or not at_stock or not spent.busy_s or not at_stock.busy_s:
             return None
         slowest = max(ratios, key=lambda ratio: ratio.value * (1 - ratio.error))  # and not merely the noisiest
         wall_s = spent.busy_s + spent.gaps_s
         # A host's load changes in ways that a few visits to stock can miss.
         chance = max(self._gaps_in_doubt(spent), self._gaps_in_doubt(at_stock))
         error = math.hypot(slowest.error * (1 + 1 / max(self.stock_visits, 1)), chance)
-        mean = sum(ratio.value * gauge.work_s for ratio, gauge in zip(ratios, main, strict=True))
-        mean /= sum(gauge.work_s for gauge in main)
+        mean = sum(ratio.value * gauge.busy_s for ratio, gauge in zip(ratios, main, strict=True))
+        mean /= sum(gauge.busy_s for gauge in main)
         lost_s = wall_s * (1 - 1 / slowest.value)
         wall_time = max(
             1 / max(1 - lost_s / spent.busy_s, 1 / MOST_WALL_TIME),

@@ -48,6 +48,10 @@ class Reading(NamedTuple):
     at_s: float
     coarseness: float = 0.0  # the relative error that it is known to have at least
 
+    @property
+    def main(self) -> Hashable:
+        return max(self.shares, key=self.shares.__getitem__)
+
 
 class Rates:
     def __init__(self, noise: Noise, most: int) -> None:
@@ -55,6 +59,7 @@ class Rates:
         self.suspect: Reading | None = None  # held back until the next one tells a step from an outlier
         self._noise, self._most = noise, most
         self._places: dict[Hashable, int] = {}
+        self._unproven: set[Hashable] = set()  # new since an older rate last showed that the level holds
         self._mean, self._covariance = np.zeros(0), np.zeros((0, 0))
         self._read_s = -math.inf
         self._squares = self._readings = 0.0  # for the scatter
@@ -69,11 +74,18 @@ class Rates:
         """Returns the relative size of a step in the level, if this reading confirms one, and otherwise zero."""
         self._drift(reading)
         surprise = self._surprise(reading)
+        is_proven = reading.shares.keys() <= self._places.keys() - self._unproven
+        if self.suspect and not (is_proven or reading.main == self.suspect.main):  # it cannot judge the suspect
+            self._update(reading)
+            return 0.0
         suspect, self.suspect = self.suspect, None
         if suspect and surprise * self._surprise(suspect) > 0:
             self.forget_level(reading.seconds)
+            self._forget_unproven(reading.seconds)
             self._update(reading)
             return surprise
+        if is_proven and not surprise:
+            self._unproven.clear()
         if suspect:
             self._update(suspect)
         if surprise and not suspect:
@@ -90,6 +102,12 @@ class Rates:
 
     def forget_level(self, reading_s: float) -> None:
         self._covariance += np.outer(self._mean, self._mean) * (UNKNOWN_VARIANCE / reading_s)
+
+    def _forget_unproven(self, reading_s: float) -> None:
+        """A new rate may have been read before a step or after it, or its own first readings were the odd ones."""
+        for key in self._unproven:
+            place = self._places[key]
+            self._covariance[place, place] += self._mean[place] ** 2 * UNKNOWN_VARIANCE / reading_s
 
     def _surprise(self, reading: Reading) -> float:
         """Its relative difference from what was expected, or zero if chance or drift explains that."""
@@ -132,6 +150,8 @@ class Rates:
     def _admit(self, key: Hashable, reading: Reading) -> None:
         if len(self._places) >= self._most:
             self._evict(min(self._places.keys() - reading.shares.keys(), key=self._worth))
+        if self._places:
+            self._unproven.add(key)
         self._places[key], self.seconds[key] = len(self._mean), 0.0
         self._mean = np.append(self._mean, reading.rate)
         covariance = np.zeros((len(self._mean), len(self._mean)))
@@ -147,6 +167,7 @@ class Rates:
     def _evict(self, key: Hashable) -> None:
         place = self._places.pop(key)
         del self.seconds[key]
+        self._unproven.discard(key)
         self._places = {other: i for i, other in enumerate(self._places)}
         self._mean = np.delete(self._mean, place)
         self._covariance = np.delete(np.delete(self._covariance, place, 0), place, 1)

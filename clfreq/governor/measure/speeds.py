@@ -109,6 +109,7 @@ class QueueGauge(Gauge):
     """Its unit of work stays the same when the weights of its own launches change against those of other queues."""
 
     seen_at_s: float = 0.0  # of the workload's busy time
+    busy_s: float = 0.0  # its part of that, by which queues compare, since each has a unit of work of its own
     scale: float = 1.0
     counts: dict[Launch, float] = field(default_factory=dict)  # of late
     last: tuple[Work, list[Part]] | None = None  # its latest stretch, until the next begins
@@ -150,6 +151,12 @@ class Speeds:
         """Whether the last reading was out of line, and the next will tell why."""
         suspects = (gauge.rates.suspect for gauge in self._sharpest)
         return any(suspect and self._until_s - suspect.at_s < DOUBT_S for suspect in suspects)
+
+    @property
+    def doubts_stock(self) -> bool:
+        """Whether the last visit to stock ended on a reading that was out of line, which only another can judge."""
+        suspects = (gauge.rates.suspect for gauge in self._sharpest)
+        return any(suspect and suspect.main == STOCK for suspect in suspects)
 
     def interrupt(self) -> None:
         for gauge in self.progress.values():
@@ -200,6 +207,7 @@ class Speeds:
                 del self.progress[min(self.progress, key=lambda queue: self.progress[queue].seen_at_s)]
             self.progress[stretch.queue] = QueueGauge(Rates(PROGRESS_NOISE, MAX_SETTINGS))
         gauge = self.progress[stretch.queue]
+        gauge.busy_s += stretch.busy_s
         if gauge.last:
             earlier_work, earlier = gauge.last
             gauge.add(earlier_work, stretch.start_s - earlier[0].start_s, earlier)
