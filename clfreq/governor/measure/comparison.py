@@ -21,7 +21,8 @@ SURER = 0.7  # progress replaces a signal that agrees with it only if its error 
 TELLS_QUEUES_APART = 0.02  # an error of progress below this
 FINE_GAP_S = 0.02  # a reading holds so many shorter gaps that its noise shows them
 LEAST_WALL_TIME, MOST_WALL_TIME = 0.7, 20.0  # beyond these, progress shows something other than the clocks
-PACED_AFTER_VISITS = 3  # to stock, before progress is believed to say that slower launches cost less than they seem to
+PACED_AFTER_VISITS = 3  # to stock
+PACED_ERRORS = 2  # times its error, by which a host whose load swings between those visits can mislead progress
 
 
 class Signal(Enum):
@@ -86,14 +87,19 @@ class Comparer:
             return by_work or by_progress
         is_slower = by_progress.wall_time.value > by_work.wall_time.value
         if disagree(by_work.wall_time, by_progress.wall_time):
-            return by_progress if is_slower or self.stock_visits >= PACED_AFTER_VISITS else by_work
+            return by_progress if is_slower or self._is_paced(by_work.wall_time, by_progress.wall_time) else by_work
         if is_slower and len(self.speeds.active_queues) > 1 and by_progress.wall_time.error < TELLS_QUEUES_APART:
             return by_progress  # launches give only the queues' average
         return by_progress if by_progress.wall_time.error < SURER * by_work.wall_time.error else by_work
 
+    def _is_paced(self, by_work: Ratio, by_progress: Ratio) -> bool:
+        """Whether progress is believed to say that slower launches cost less than they seem to."""
+        doubted = Ratio(by_progress.value, PACED_ERRORS * by_progress.error)
+        return self.stock_visits >= PACED_AFTER_VISITS and disagree(by_work, doubted)
+
     def _by_work(self, setting: Clocks) -> Comparison | None:
         """The gaps are taken to stay as long as they are."""
-        signal, gpu_time = Signal.LAUNCHES, self.speeds.launches.rates.ratio({STOCK: 1}, {setting: 1})
+        signal, gpu_time = Signal.LAUNCHES, self._by_launches(setting)
         by_memory = self._by_memory(setting)
         if by_memory and (not gpu_time or (by_memory.error < gpu_time.error and not disagree(by_memory, gpu_time))):
             signal, gpu_time = Signal.MEMORY, by_memory
@@ -103,6 +109,15 @@ class Comparer:
         return Comparison(
             signal, gpu_time, gpu_time, _product(self.watts.ratio(there, at_stock), gpu_time), self.watts.value(there)
         )
+
+    def _by_launches(self, setting: Clocks) -> Ratio | None:
+        """Where no whole launch ran at stock, they still compare with a setting that memory utilisation has timed."""
+        launches = self.speeds.launches.rates
+        found = [launches.ratio({STOCK: 1}, {setting: 1})]
+        for between in self.speeds.memory.seconds:
+            if isinstance(between, Clocks) and between not in (STOCK, setting) and (first := self._by_memory(between)):
+                found.append(_product(launches.ratio({between: 1}, {setting: 1}), first))
+        return min(filter(None, found), key=lambda ratio: ratio.error, default=None)
 
     def _by_memory(self, setting: Clocks) -> Ratio | None:
         memory = self.speeds.memory
@@ -118,7 +133,14 @@ class Comparer:
         main = [gauge for gauge in gauges if gauge.busy_s >= MAIN_QUEUE * total_s]
         ratios = [ratio for gauge in main if (ratio := gauge.rates.ratio({STOCK: 1}, {setting: 1}))]
         spent, at_stock = self.spent[setting], self.spent.get(STOCK)
-        if not total_s or not ratios or len(ratios) < len(main) or not at_stock or not spent.busy_s or not at_stock.busy_s:
+        if (
+            not total_s
+            or not ratios
+            or len(ratios) < len(main)
+            or not at_stock
+            or not spent.busy_s
+            or not at_stock.busy_s
+        ):
             return None
         slowest = max(ratios, key=lambda ratio: ratio.value * (1 - ratio.error))  # and not merely the noisiest
         wall_s = spent.busy_s + spent.gaps_s

@@ -17,6 +17,7 @@ import numpy as np
 Shares = Mapping[Any, float]  # by the key of each rate
 
 UNKNOWN_VARIANCE = 2e3  # of a new rate, against that of one reading
+UNREAD_READINGS = 100  # the variance that a rate which was never read adds to a mixture, for its share
 FIRST_GUESS_READINGS = 2  # what the guess at the scatter counts for
 SCATTER_READINGS = 60  # how many are remembered
 DRIFT_READINGS = 4  # the level holds for at least this many
@@ -121,10 +122,10 @@ class Rates:
         return difference if difference**2 > SURPRISE_DEVIATIONS**2 * doubt * self._variance else 0.0
 
     def _update(self, reading: Reading) -> None:
-        for key, share in reading.shares.items():
+        for key in reading.shares:
             if key not in self._places:
                 self._admit(key, reading)
-            self.seconds[key] += reading.seconds * share**2
+        self._credit(reading)
         row = np.zeros(len(self._mean))
         for key, share in reading.shares.items():
             row[self._places[key]] = share
@@ -135,6 +136,13 @@ class Rates:
         self._mean += spread * ((reading.rate - expected) / total)
         self._covariance -= spread[:, None] * (spread / total)
         self._learn_scatter(reading, (reading.rate - expected) ** 2 / total, is_repeat=total < 10 * own)
+
+    def _credit(self, reading: Reading) -> None:
+        """A mixture tells of one rate only as far as the others in it are known."""
+        least_s = reading.seconds / UNREAD_READINGS
+        doubts = {key: share**2 / max(self.seconds[key], least_s) for key, share in reading.shares.items()}
+        for key, share in reading.shares.items():
+            self.seconds[key] += share**2 / (1 / reading.seconds + sum(doubts.values()) - doubts[key])
 
     def _learn_scatter(self, reading: Reading, square: float, is_repeat: bool) -> None:
         least = max(self._noise.least, reading.coarseness) ** 2 * reading.seconds

@@ -32,6 +32,7 @@ NEW_WORK = 0.1  # a span tells nothing of speed if more of it is work that was n
 MOSTLY_NEW = 0.5
 LIKE_ITS_KIND = 0.15  # a new launch that takes this close to what its size suggests is taken to be known
 SLOWED_AT_MOST = 0.5  # the same, at a setting whose speed is not known yet
+KNOWN_SPEED = 0.05  # its error
 FADED = 0.01  # launches
 WELL_TIMED = 0.15  # of the work; where launches time less, progress is the sharper signal
 DOUBT_S = 0.5  # for which a reading that was out of line waits for the next
@@ -217,8 +218,7 @@ class Speeds:
 
     def _weigh(self, stretch: Stretch, parts: list[Part]) -> float:
         """Counts its launches, and gives new ones a weight. Returns the time of those whose weight is a guess."""
-        measured = self.launches.rates.value({parts[-1].setting: 1})
-        speed = measured or self.launches.rates.value({STOCK: 1}) or 1.0
+        speed, measured = self._speed(parts)
         guessed_s = 0.0
         for launch, number, seconds in stretch.seconds():
             weight = self.weights.get(launch)
@@ -234,6 +234,17 @@ class Speeds:
             weight.count += number
             weight.total_s += max(seconds, 1e-9) * speed
         return guessed_s
+
+    def _speed(self, parts: list[Part]) -> tuple[float, bool]:
+        """The mean over some time, and whether it was measured. Stock's stands in for a speed that is barely known."""
+        rates, total_s = self.launches.rates, parts[-1].end_s - parts[0].start_s
+        speed = known = 0.0
+        for setting, from_s, to_s in parts:
+            share = (to_s - from_s) / total_s if total_s > 0 else 1 / len(parts)
+            own = rates.value({setting: 1}) if rates.error({setting: 1}) < KNOWN_SPEED else 0
+            speed += share * (own or rates.value({STOCK: 1}) or 1.0)
+            known += share * bool(own)
+        return speed, known > 1 - NEW_WORK
 
     def _reweigh(self) -> None:
         """Weights follow what was measured, but the recent mix keeps its total, so that speeds stay comparable."""

@@ -37,6 +37,7 @@ class Timeline:
         self._costs_s: deque[float] = deque(maxlen=5)
         self._costs_are_exact = False  # whether a clock has been seen to arrive just where it was asked to
         self._asked_s = self._sampled_s = 0.0
+        self._overtaken = STOCK  # a setting that was still on its way when the latest was asked for
         self._reached: Clocks | None = None
         self._reached_before: Clocks | None = None
         self._seen: deque[tuple[Clocks, Clocks | None]] = deque(maxlen=64)  # settings, and clocks reached under them
@@ -54,6 +55,7 @@ class Timeline:
         """The setter has returned. The clock may take longer."""
         if setting != self.asked:
             self.switches += 1
+            self._overtaken = self.asked if self.is_settling else STOCK
             self.asked, self._asked_s = setting, asked_s
             self._sampled_s, self._reached_before = done_s, self._reached
 
@@ -66,7 +68,7 @@ class Timeline:
                 self._seen.append((self.in_force, reached))
             return
         took_s = at_s - self._asked_s
-        has_changed = reached != self._reached_before and not self._comes_anyway(reached)
+        has_changed = reached not in (self._reached_before, self._overtaken) and not self._comes_anyway(reached)
         has_arrived = has_changed and reached == self.asked
         is_due = not self._costs_are_exact or took_s >= NOT_YET_DUE * self.switch_s
         is_too_high = self._exceeds_the_asked(reached)
