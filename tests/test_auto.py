@@ -41,6 +41,15 @@ def test_the_cost_of_a_switch_is_measured(switch_s):
     assert Played(loop(5, (MEMORY, 0.1)), switch_s=switch_s).gpu["switch_ms"] == pytest.approx(1e3 * switch_s, rel=0.25)
 
 
+def test_stock_is_left_while_its_last_readings_are_still_to_come():
+    turns = [one for app in (MEMORY, COMPUTE) for one in lasting([shapes.call(app, 0.002)], 3)]
+    played = Played(serial(WORLD, turns), switch_s=0.2)
+    changes = [(at_s, setting) for at_s, setting in played.history if at_s > 3]
+    (from_s, stock), (to_s, _) = changes[:2]
+    assert stock is None and to_s - from_s < 0.45
+    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=0.01)
+
+
 def test_phases_are_found_and_beat_the_best_fixed_clock():
     played = Played(phased(32, 2), BALANCED, 0.05)
     assert {played.kernels[name]["phase"] for name in ("memory", "compute")} == {0, 1}

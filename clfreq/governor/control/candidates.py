@@ -54,7 +54,8 @@ class Candidates:
         return STOCK if place == self.stock else self.space.table.pairs[place]
 
     def cheapest(self, among: Mask) -> int:
-        best = int(np.where(among, self.cost, np.inf).argmin())
+        """A setting's doubt counts against it."""
+        best = int(np.where(among, self.cost + tuning.CAUTION * self.cost_sd, np.inf).argmin())
         return best if self.cost[best] < 1 - tuning.WORTH_LEAVING_STOCK else self.stock
 
     def hold(self, place: int, reason: Reason, at_most_s: float = math.inf) -> Plan:

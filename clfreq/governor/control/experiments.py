@@ -32,6 +32,7 @@ class PlanHistory:
     choice: Clocks = STOCK  # the latest that was neither a trial nor a check
     wanted: Clocks = STOCK  # what it would be if the budget could afford it
     chosen_at_s: float = 0.0  # the record's busy time
+    stock_due_s: float | None = None  # the same, by which the first stay at stock should have been measured
     trials: int = 0
     has_probed: bool = False
     checked_at_s: float = 0.0  # the record's time away from stock
@@ -121,10 +122,13 @@ class Experiments:
         if STOCK not in record.spent:  # it is only remembered
             return min(tuning.FIRST_CHECK_SHARE, most)
         energy_error = found.energy.error if found.energy else 0
-        for_the_errors = tuning.CHECK_SHARE * (max(time_error, energy_error / 2) / tuning.GOOD_ERROR) ** 2
+        for_the_errors = (
+            tuning.CHECK_SHARE * (max(time_error, energy_error / tuning.ENERGY_ERRORS) / tuning.GOOD_ERROR) ** 2
+        )
         saving = max(1 - candidates.energy[self.best], 1e-6)
         for_a_saving_in_doubt = most * (tuning.SURE_DEVIATIONS * energy_error / saving) ** 2
-        least = tuning.LEAST_LIMITED_CHECK_SHARE if self.budget else tuning.LEAST_CHECK_SHARE
+        is_tight = self.budget and candidates.in_hand_s < tuning.AMPLE_S
+        least = tuning.LEAST_LIMITED_CHECK_SHARE if is_tight else tuning.LEAST_CHECK_SHARE
         if self.budget and found.signal is Signal.PROGRESS:
             least = min(max(least, tuning.HOST_CHECK_ERRORS * time_error), tuning.VAGUE_CHECK_SHARE)
         if time_error > tuning.VAGUE_ERROR and record.stock_visits < tuning.FIRST_VISITS:
@@ -161,6 +165,8 @@ class Experiments:
 
     def _shortest_trial_s(self) -> float:
         part_s = tuning.LEAST_PART * self.turn.launch_s if self.turn.feedback is Feedback.AT_THE_END else 0
+        if self.turn.feedback is Feedback.BY_MEMORY:
+            part_s = MEMORY_LAG_S + tuning.SHORTEST_TRIAL_S
         return max(tuning.SHORTEST_TRIAL_S, self.timeline.longest_switch_s + tuning.EXIT_S, part_s)
 
     def _of_the_wanted(self) -> Plan | None:
@@ -195,25 +201,32 @@ class Experiments:
         if self.history.trials + tuning.REMEMBERED_TRIAL * len(record.remembered) >= allowed_trials:
             return None
         known = [candidates.place(one) for one in (*filter(turn.has_measured, record.spent), *record.remembered)]
-        if self.best not in known:
+        if self.best not in known or self._is_best_vague():
             return None
         future_s = tuning.FUTURE_S + so_far_s
         cost = candidates.cost + candidates.price  # with all of the time priced, and not only the slowdown
         loss_s = np.maximum(cost - cost[self.best], 0) * trial_s / (1 + candidates.slowdown)
-        worth_s = np.where(self._may_try(known), self._likely_gain(cost, known) * future_s - loss_s, 0)
+        worth_s = np.where(self._may_try(), self._likely_gain(cost, known) * future_s - loss_s, 0)
         trial = int(worth_s.argmax())
         if worth_s[trial] <= least_worth * future_s:
             return None
         self.history.trials += 1
         return self._try(trial)
 
-    def _may_try(self, known: list[int]) -> Mask:
+    def _is_best_vague(self) -> bool:
+        """A trial in one part of a launch is told by the difference that it makes, so the rest must be known."""
+        if self.turn.feedback is not Feedback.AT_THE_END or self.best == self.candidates.stock:
+            return False
+        found = self.turn.lead.record.comparisons.get(self.candidates.setting(self.best))
+        return not found or found.wall_time.error > tuning.KNOWN_REST_ERROR
+
+    def _may_try(self) -> Mask:
         candidates = self.candidates
         may_try: Mask = candidates.allowed & (candidates.affordable_s >= self._shortest_trial_s())
         may_try[:-1] &= grid(candidates.space.table)[:, 0] >= tuning.LOWEST_TRIAL * self.turn.lead.record.stock.core_mhz
         if self.is_coupled and self.budget:
             may_try &= candidates.slowdown - tuning.OPEN_DEVIATIONS * candidates.slowdown_sd <= self.budget.limit
-        may_try[known] = False
+        may_try[[self.best, candidates.stock]] = False
         return may_try
 
     def _likely_gain(self, cost: Floats, known: list[int]) -> Floats:

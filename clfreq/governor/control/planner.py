@@ -15,7 +15,7 @@ from clfreq.governor.control.budget import Budget
 from clfreq.governor.control.candidates import Appraiser, Candidates, Plan
 from clfreq.governor.control.decision import Reason
 from clfreq.governor.control.experiments import Experiments, PlanHistory
-from clfreq.governor.control.turns import Turn
+from clfreq.governor.control.turns import Feedback, Turn
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.meter import Meter
 from clfreq.governor.measure.recollection import Trust
@@ -35,7 +35,7 @@ class Planner:
     def plan(self, turn: Turn, in_hand_s: float, may_measure: bool) -> Plan:
         """``may_measure`` is false where a measurement would be of no use, or one is under way."""
         history = self._histories.setdefault(turn.lead.record, PlanHistory())
-        if may_measure and self._needs_stock(turn):
+        if may_measure and self._needs_stock(turn, history):
             plan = Plan(STOCK, Reason.MEASURING)
         else:
             plan = self._choose(turn, history, in_hand_s, may_measure)
@@ -44,12 +44,22 @@ class Planner:
             history.choice, history.chosen_at_s = plan.setting, turn.lead.record.busy_s
         return plan
 
-    def _needs_stock(self, turn: Turn) -> bool:
+    def _needs_stock(self, turn: Turn, history: PlanHistory) -> bool:
         if any(member.record.speeds.is_in_doubt for member in turn.members) and self._meter.timeline.asked == STOCK:
             return True
         record = turn.lead.record
         starts_at_the_answer = record.remembered and not (self._budget and record.trust is Trust.DOUBTED)
-        return not starts_at_the_answer and not turn.has_measured(STOCK)
+        return not (starts_at_the_answer or turn.has_measured(STOCK) or self._is_stock_on_its_way(turn, history))
+
+    def _is_stock_on_its_way(self, turn: Turn, history: PlanHistory) -> bool:
+        """Readings come late, and so does a switch. Stock is left once those still to come will complete it."""
+        record, timeline = turn.lead.record, self._meter.timeline
+        if history.stock_due_s is None and turn.feedback is Feedback.PROMPT and record.speeds.timed_s(STOCK):
+            to_come_s = self._meter.phases.held_back_s + timeline.switch_s
+            at_stock_s = record.spent[STOCK].busy_s / turn.members[turn.lead] + to_come_s
+            if timeline.asked == STOCK and at_stock_s >= tuning.STOCK_TRIALS * turn.lead.trial_s:
+                history.stock_due_s = record.busy_s + to_come_s + tuning.STOCK_NEWS_S
+        return history.stock_due_s is not None and record.busy_s < history.stock_due_s
 
     def _choose(self, turn: Turn, history: PlanHistory, in_hand_s: float, may_measure: bool) -> Plan:
         candidates = self._appraiser.candidates(turn, history.wanted, in_hand_s)

@@ -38,13 +38,14 @@ EXIT_S = 0.025  # before the time in hand runs out
 DWELL_S = 0.4  # a move must be affordable for this long
 
 # The price of time, as shares of the power at stock.
-LEAST_PRICE = 0.01
+LEAST_PRICE = 0.004
 COUPLED_PRICE = 0.1  # a rank's time also costs the others' wait
 TIE_BREAK, MOST_TIE_BREAK = 2.0, 0.2  # how strongly time in hand lowers the price, so that two settings take turns
 
 # Choosing, in shares of the cost at stock.
-WORTH_LEAVING_STOCK = 0.006
-WORTH_A_MOVE = 0.003
+WORTH_LEAVING_STOCK = 0.004
+WORTH_A_MOVE = 0.0015
+CAUTION = 0.5  # deviations are added to a cost, so that a wild guess is tried by its promise and not simply held
 HASTY_S = 1.0  # a move that comes sooner after the last must be worth more, in proportion
 HELD_BACK = 0.01  # the limit is named as the reason if it costs this much
 
@@ -59,6 +60,7 @@ PART_TRIAL_S, PART_TRIAL_SHARE = 0.4, 0.3  # a trial takes no more of a long lau
 SLOWEST_WHOLE_TRIAL = 1.5  # a trial of a whole launch is cut at this many times its time at stock
 LONGEST_TRIALS = 1.5  # a setting that is still not measured after this many times the longest trial is given up
 LEAST_PART = 0.25  # of a long launch; a shorter trial is lost in the launch's noise
+KNOWN_REST_ERROR = 0.03  # of the time at the setting that has the rest of that launch
 LOWEST_TRIAL = 0.3  # of the stock core clock
 LONG_TAILS = 1.5  # the model's errors are this much wider than its deviations say
 WIDEST_DOUBT = 0.4
@@ -68,10 +70,16 @@ LOWEST_PROBE = 0.75
 WASTE_S, WASTE_SHARE = 0.2, 0.002  # a job that has lost the energy of this long and this share is thrifty:
 WORTH_A_GAMBLE = 0.012  # a trial must then be worth this much
 
+# Measuring stock at first.
+STOCK_TRIALS = 1.15  # times the time of a trial, since the last reading is cut short
+STOCK_NEWS_S = 0.25  # from the end of that work until its power is known
+
 # Measuring stock again.
 CHECK_S = 0.22
 CHECK_SHARE, GOOD_ERROR = 0.01, 0.004  # the share of the time at stock, at this error; it goes with the error's square
 LEAST_CHECK_SHARE, LEAST_LIMITED_CHECK_SHARE = 0.005, 0.01  # under a limit, a change that hides must be found soon
+AMPLE_S = 0.3  # unless this much is in hand
+ENERGY_ERRORS = 4  # an error of energy counts for this much less, since the report gives the saving with its interval
 HIDDEN_CHANGE, HIDDEN_S = 0.1, 0.1  # a check is due when a change of this size could have cost this much unseen
 FIRST_CHECK_SHARE = 0.04  # while the comparison is only remembered
 VAGUE_ERROR = 0.025  # of a comparison's time; a greater one calls for sooner checks, and then for longer ones
