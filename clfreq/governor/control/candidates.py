@@ -77,7 +77,7 @@ class Appraiser:
         rows = np.sum([share * self._outlooks.of(one.record).rows for one, share in shares.items()], axis=0)
         joules, joules_sd, slowdown, slowdown_sd = rows
         stock_j = joules[-1]
-        price = tuning.COUPLED_PRICE if self._is_coupled else tuning.LEAST_PRICE
+        price = reward = tuning.COUPLED_PRICE if self._is_coupled else tuning.LEAST_PRICE
         longest, affordable_s = np.ones(len(joules)), np.full(len(joules), np.inf)
         if budget:
             longest[:-1] = sum(share * one.record.longest_times(self._on_gpu_alone) for one, share in shares.items())
@@ -87,16 +87,17 @@ class Appraiser:
             leaving_s = prospects.drain[meter.space.index.get(meter.timeline.asked, -1)] * meter.timeline.switch_s
             affordable_s[:-1] = prospects.affordable_s(in_hand_s - leaving_s)[:-1]
             needed_s = float(prospects.least_in_hand_s[meter.space.index.get(wanted, -1)])
-            price_w = self._outlooks.price_w(meter.history, turn.lead, budget, in_hand_s, needed_s)
-            price = max(price, price_w / stock_j)
-        priced = np.maximum(slowdown, 0) if self._is_coupled else slowdown  # a rank that hurries only waits longer
+            prices = self._outlooks.prices(meter.history, turn.lead, budget, in_hand_s, needed_s)
+            price, reward = max(price, prices.lost_w / stock_j), max(reward, prices.gained_w / stock_j)
+        if self._is_coupled:  # a rank that hurries only waits longer
+            reward = 0
         return Candidates(
             meter.space,
             energy=joules / stock_j,
             slowdown=slowdown,
             slowdown_sd=slowdown_sd,
             price=price,
-            cost=joules / stock_j + price * priced,
+            cost=joules / stock_j + np.where(slowdown > 0, price, reward) * slowdown,
             cost_sd=joules_sd / stock_j + price * slowdown_sd,
             allowed=self._outlooks.allowed(lead),
             affordable_s=affordable_s,

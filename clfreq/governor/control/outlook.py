@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -26,6 +27,11 @@ from clfreq.model.curve import Floats, Mask
 from clfreq.model.pareto import TIME_EXPONENT
 
 PRICES_W = np.append(0, np.geomspace(1, 1e4, 127))
+
+
+class Prices(NamedTuple):
+    lost_w: float  # of a second more than at stock
+    gained_w: float  # of a second less. However short time is now, that is worth no more than it will usually buy
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +77,9 @@ class Outlooks:
         rows = cost, cost * curve.energy_sd, time - 1, time * curve.speedup_sd
         return np.column_stack((rows, (stock_w, 0, 0, 0)))
 
-    def price_w(
+    def prices(
         self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float, needed_s: float
-    ) -> float:
+    ) -> Prices:
         """At which the recent workloads spend what they earn, and by and by what is in hand beyond a cushion.
 
         ``needed_s`` is the least in hand with which the served one may have the setting that it wants.
@@ -92,10 +98,11 @@ class Outlooks:
         extra = (in_hand_s - cushion_s) / over_s
         earning_s = sum(recent.values()) + (history.recent_gaps_s if budget.gaps_earn else 0)
         allowed_s = (budget.limit + extra) * earning_s
-        place = min(int((lost_s > allowed_s).sum()), len(PRICES_W) - 1)
+        place, usual = (min(int((lost_s > s).sum()), len(PRICES_W) - 1) for s in (allowed_s, budget.limit * earning_s))
         # At that price two settings tie, one too slow and one too fast. They take turns: the price leans towards the
         # one that is nearer to what is allowed, until the time in hand outweighs that.
         slower_s, faster_s = lost_s[max(place - 1, 0)], lost_s[place]
         nearness = (allowed_s - faster_s) / (slower_s - faster_s) - 0.5 if slower_s > faster_s else 0
         lean = nearness + tuning.TIE_BREAK * extra / (budget.limit + 1e-9)
-        return float(PRICES_W[place]) * math.exp(-min(max(lean, -tuning.MOST_TIE_BREAK), tuning.MOST_TIE_BREAK))
+        price_w = PRICES_W.item(place) * math.exp(-min(max(lean, -tuning.MOST_TIE_BREAK), tuning.MOST_TIE_BREAK))
+        return Prices(price_w, min(price_w, PRICES_W.item(usual)))
