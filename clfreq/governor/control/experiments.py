@@ -131,6 +131,9 @@ class Experiments:
         least = tuning.LEAST_LIMITED_CHECK_SHARE if is_tight else tuning.LEAST_CHECK_SHARE
         if self.budget and found.signal is Signal.PROGRESS:
             least = min(max(least, tuning.HOST_CHECK_ERRORS * time_error), tuning.VAGUE_CHECK_SHARE)
+        may_be_paced = record.gaps_s > (1 - tuning.PROBE_BELOW) * record.busy_s and not self.is_coupled
+        if may_be_paced and record.stock_visits < tuning.FIRST_VISITS:
+            least = max(least, tuning.PACED_CHECK_SHARE)
         if time_error > tuning.VAGUE_ERROR and record.stock_visits < tuning.FIRST_VISITS:
             least = tuning.VAGUE_CHECK_SHARE
         return max(min(max(for_the_errors, for_a_saving_in_doubt), most), least)

@@ -84,6 +84,7 @@ HIDDEN_CHANGE, HIDDEN_S = 0.1, 0.1  # a check is due when a change of this size 
 FIRST_CHECK_SHARE = 0.04  # while the comparison is only remembered
 VAGUE_ERROR = 0.025  # of a comparison's time; a greater one calls for sooner checks, and then for longer ones
 VAGUE_CHECK_SHARE, FIRST_VISITS = 0.06, 3
+PACED_CHECK_SHARE = 0.025  # until that many visits, where the GPU waits: progress is not believed sooner
 HOST_CHECK_ERRORS = 4  # progress drifts with the host: under a limit the share is this many errors, up to that one
 NO_SURER, MOST_CHECK_LENGTHS = 0.8, 4  # a check that leaves this much of the error is followed by a longer one
 CHECKS_APART = 4  # times their length, at least
