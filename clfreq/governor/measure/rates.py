@@ -76,7 +76,7 @@ class Rates:
         self._drift(reading)
         surprise = self._surprise(reading)
         is_proven = reading.shares.keys() <= self._places.keys() - self._unproven
-        if self.suspect and not (is_proven or reading.main == self.suspect.main):  # it cannot judge the suspect
+        if self.suspect and not (surprise or is_proven or reading.main == self.suspect.main):  # it is no judge of that
             self._update(reading)
             return 0.0
         suspect, self.suspect = self.suspect, None
