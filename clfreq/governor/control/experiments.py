@@ -122,21 +122,23 @@ class Experiments:
         if STOCK not in record.spent:  # it is only remembered
             return min(tuning.FIRST_CHECK_SHARE, most)
         energy_error = found.energy.error if found.energy else 0
-        for_the_errors = (
-            tuning.CHECK_SHARE * (max(time_error, energy_error / tuning.ENERGY_ERRORS) / tuning.GOOD_ERROR) ** 2
-        )
+        error = max(time_error, energy_error / tuning.ENERGY_ERRORS)
+        for_the_errors = tuning.CHECK_SHARE * (error / tuning.GOOD_ERROR) ** 2
         saving = max(1 - candidates.energy[self.best], 1e-6)
         for_a_saving_in_doubt = most * (tuning.SURE_DEVIATIONS * energy_error / saving) ** 2
-        is_tight = self.budget and candidates.in_hand_s < tuning.AMPLE_S
+        return max(min(max(for_the_errors, for_a_saving_in_doubt), most), self._least_check_share(found, time_error))
+
+    def _least_check_share(self, found: Comparison, time_error: float) -> float:
+        record = self.turn.lead.record
+        is_early = record.stock_visits < tuning.FIRST_VISITS
+        if is_early and time_error > tuning.VAGUE_ERROR:
+            return tuning.VAGUE_CHECK_SHARE
+        is_tight = self.budget and self.candidates.in_hand_s < tuning.AMPLE_S
         least = tuning.LEAST_LIMITED_CHECK_SHARE if is_tight else tuning.LEAST_CHECK_SHARE
         if self.budget and found.signal is Signal.PROGRESS:
             least = min(max(least, tuning.HOST_CHECK_ERRORS * time_error), tuning.VAGUE_CHECK_SHARE)
         may_be_paced = record.gaps_s > (1 - tuning.PROBE_BELOW) * record.busy_s and not self.is_coupled
-        if may_be_paced and record.stock_visits < tuning.FIRST_VISITS:
-            least = max(least, tuning.PACED_CHECK_SHARE)
-        if time_error > tuning.VAGUE_ERROR and record.stock_visits < tuning.FIRST_VISITS:
-            least = tuning.VAGUE_CHECK_SHARE
-        return max(min(max(for_the_errors, for_a_saving_in_doubt), most), least)
+        return max(least, tuning.PACED_CHECK_SHARE) if is_early and may_be_paced else least
 
     def _may_hide_a_loss(self) -> bool:
         """A cold start, or a change that came just as a new setting did, is mistaken for that setting's effect."""

@@ -133,14 +133,7 @@ class Comparer:
         main = [gauge for gauge in gauges if gauge.busy_s >= MAIN_QUEUE * total_s]
         ratios = [ratio for gauge in main if (ratio := gauge.rates.ratio({STOCK: 1}, {setting: 1}))]
         spent, at_stock = self.spent[setting], self.spent.get(STOCK)
-        if (
-            not total_s
-            or not ratios
-            or len(ratios) < len(main)
-            or not at_stock
-            or not spent.busy_s
-            or not at_stock.busy_s
-        ):
+        if not (total_s and ratios and len(ratios) == len(main) and at_stock and spent.busy_s and at_stock.busy_s):
             return None
         slowest = max(ratios, key=lambda ratio: ratio.value * (1 - ratio.error))  # and not merely the noisiest
         wall_s = spent.busy_s + spent.gaps_s

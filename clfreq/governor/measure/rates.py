@@ -17,7 +17,7 @@ import numpy as np
 Shares = Mapping[Any, float]  # by the key of each rate
 
 UNKNOWN_VARIANCE = 2e3  # of a new rate, against that of one reading
-UNREAD_READINGS = 100  # the variance that a rate which was never read adds to a mixture, for its share
+UNREAD_READINGS = 100  # the variance that a rate which was never read adds to a mixture, against that of the reading
 FIRST_GUESS_READINGS = 2  # what the guess at the scatter counts for
 SCATTER_READINGS = 60  # how many are remembered
 DRIFT_READINGS = 4  # the level holds for at least this many

@@ -32,7 +32,7 @@ NEW_WORK = 0.1  # a span tells nothing of speed if more of it is work that was n
 MOSTLY_NEW = 0.5
 LIKE_ITS_KIND = 0.15  # a new launch that takes this close to what its size suggests is taken to be known
 SLOWED_AT_MOST = 0.5  # the same, at a setting whose speed is not known yet
-KNOWN_SPEED = 0.05  # its error
+KNOWN_SPEED = 0.05  # a speed with a greater error weighs no launch, as when a sliver of one is all that showed it
 FADED = 0.01  # launches
 WELL_TIMED = 0.15  # of the work; where launches time less, progress is the sharper signal
 DOUBT_S = 0.5  # for which a reading that was out of line waits for the next
@@ -218,14 +218,14 @@ class Speeds:
 
     def _weigh(self, stretch: Stretch, parts: list[Part]) -> float:
         """Counts its launches, and gives new ones a weight. Returns the time of those whose weight is a guess."""
-        speed, measured = self._speed(parts)
+        speed, is_measured = self._speed(parts)
         guessed_s = 0.0
         for launch, number, seconds in stretch.seconds():
             weight = self.weights.get(launch)
             if not weight:
                 each_s = max(seconds / number, LEAST_S) * speed
                 by_size_s = self._unit_weights.setdefault(launch.kind, 0) * launch.size
-                if 1 - (LIKE_ITS_KIND if measured else SLOWED_AT_MOST) < by_size_s / each_s < 1 + LIKE_ITS_KIND:
+                if 1 - (LIKE_ITS_KIND if is_measured else SLOWED_AT_MOST) < by_size_s / each_s < 1 + LIKE_ITS_KIND:
                     each_s = by_size_s
                 else:
                     guessed_s += seconds
