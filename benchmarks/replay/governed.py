@@ -63,7 +63,7 @@ class Nvml:
         """As a GPU without GPM gives it. One that was made up from a curve would give that curve away."""
         if not self._gpu.world.has_utilisations:
             return None
-        return Utilisation(MEMORY_LAG_S, {"dram_util": self._gpu.memory_utilisation})
+        return Utilisation(MEMORY_LAG_S, self._gpu.busy_share, {"dram_util": self._gpu.memory_utilisation})
 
 
 class Keeper:

@@ -43,7 +43,7 @@ class VirtualGpu:
         self, world: World, switch_s: float, seed: int = 0, shared_s: tuple[float, float] = (math.inf, math.inf)
     ) -> None:
         self.world, self.table, self.switch_s = world, world.table, switch_s
-        self.now_s = self.counter_j = self.memory_utilisation = 0.0
+        self.now_s = self.counter_j = self.memory_utilisation = self.busy_share = 0.0
         self.power_w = min(world.idle_w)
         self.asked: Clocks | None = None
         self.setting: Clocks | None = None  # what is in force
@@ -56,6 +56,7 @@ class VirtualGpu:
         self._worked_s = -math.inf
         self._switches: deque[tuple[float, Clocks | None]] = deque()
         self._count_s, self._counted_j, self._wander = self._random.random() * COUNTER_S, 0.0, 0.0
+        self._refreshed_busy_s = 0.0
         self._refresh_s, self._traffic_s = self._random.random() * UTILISATION_S, 0.0
 
     # What a governor may use.
@@ -137,4 +138,6 @@ class VirtualGpu:
         if self.now_s >= self._refresh_s:
             level = self._traffic_s / UTILISATION_S * self._random.gauss(1, UTILISATION_NOISE)
             self.memory_utilisation = min(round(level, 2), 1.0)
+            self.busy_share = min(round((self.busy_s - self._refreshed_busy_s) / UTILISATION_S, 2), 1.0)
+            self._refreshed_busy_s = self.busy_s
             self._traffic_s, self._refresh_s = 0.0, self._refresh_s + UTILISATION_S

@@ -47,6 +47,7 @@ class Utilisation(NamedTuple):
     """How busy a GPU's parts have been."""
 
     over_s: float  # up to now
+    busy: float  # the share of that time in which it ran a kernel
     shares: dict[str, float]  # from 0 to 1, by any of the model's UTILISATIONS
 
 

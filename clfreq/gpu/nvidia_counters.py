@@ -11,7 +11,7 @@ import pynvml
 from clfreq.gpu.base import Utilisation
 from clfreq.gpu.nvml import NvmlDevice
 
-GPM_METRICS = {"sm_util": 2, "dram_util": 10, "fp64_util": 11, "fp32_util": 12}  # nvmlGpmMetricId_t
+GPM_METRICS = {"busy": 1, "sm_util": 2, "dram_util": 10, "fp64_util": 11, "fp32_util": 12}  # nvmlGpmMetricId_t
 SHORTEST_WINDOW_S = 0.11  # GPM wants more than 0.1 s between two samples
 MEMORY_LAG_S = 0.42  # NVML's figure shows a change after this long
 MEMORY_OVER_DRAM = 1.28  # it counts the time in which memory was in use, and not the bytes; measured on an H200
@@ -33,7 +33,9 @@ class Counters:
         except pynvml.NVMLError:  # a profiler may have taken the counters
             self._samples = []
         rates = self._device.query("GetUtilizationRates")
-        return rates and Utilisation(MEMORY_LAG_S, {"dram_util": rates.memory / 100 / MEMORY_OVER_DRAM})
+        return rates and Utilisation(
+            MEMORY_LAG_S, rates.gpu / 100, {"dram_util": rates.memory / 100 / MEMORY_OVER_DRAM}
+        )
 
     def _since_last_sample(self) -> Utilisation | None:
         before_s, now_s = self._sampled_s, time.monotonic()
@@ -52,4 +54,5 @@ class Counters:
         pynvml.nvmlGpmMetricsGet(request)
         metrics = zip(GPM_METRICS, request.metrics, strict=False)
         shares = {name: min(one.value / 100, 1.0) for name, one in metrics if not one.nvmlReturn and one.value >= 0}
-        return Utilisation(self._sampled_s - before_s, shares) if shares else None
+        busy = shares.pop("busy", shares.get("sm_util", 0.0))
+        return Utilisation(self._sampled_s - before_s, busy, shares)

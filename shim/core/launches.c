@@ -5,7 +5,12 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of the slots and of every queue's state */
 static _Atomic bool has_refused;
 
-/* With the lock held. */
+/* These two with the lock held, which spares the count a locked instruction of its own. */
+static void count(unsigned slot, int change) {
+    uint64_t before = atomic_load_explicit(&launch_counts[slot], memory_order_relaxed);
+    atomic_store_explicit(&launch_counts[slot], before + change, memory_order_relaxed);
+}
+
 static watch *watch_if_due(const launch *l) {
     if (l->slot == NO_SLOT || !l->queue->traits.can_be_watched) return NULL;
     if (!l->wants_gate && !queue_wants_watch(l->queue, l->slot)) return NULL;
@@ -22,6 +27,7 @@ bool launch_begin(launch *l) {
         l->wants_gate = chosen->gated && l->queue->traits.can_be_gated;
         pthread_mutex_lock(&lock);
         l->slot = slots_find(&l->shape, l->queue->device, chosen, &is_new_slot);
+        if (l->slot != NO_SLOT) count(l->slot, 1);
         l->watch = watch_if_due(l);
         pthread_mutex_unlock(&lock);
     }
@@ -45,6 +51,7 @@ void launch_drop_watch(launch *l) {
 
 void launch_take_back(launch *l) {
     pthread_mutex_lock(&lock);
+    count(l->slot, -1);
     queue_take_back(l->queue, l->slot, l->watch);
     pthread_mutex_unlock(&lock);
     free(l->watch);

@@ -26,11 +26,7 @@ void launch_drop_watch(launch *);
 
 void launch_take_back(launch *);
 static inline void launch_end(launch *l, bool is_enqueued) {
-    if (l->slot == NO_SLOT) return;
-    if (is_enqueued)
-        atomic_fetch_add_explicit(&launch_counts[l->slot], 1, memory_order_relaxed);
-    else
-        launch_take_back(l);
+    if (!is_enqueued && l->slot != NO_SLOT) launch_take_back(l);
 }
 
 bool launches_were_refused(void);

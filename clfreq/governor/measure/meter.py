@@ -261,7 +261,7 @@ class Meter:
         if event.utilisation and self.workload and self.wants_utilisation:
             own_s = min(steady_s, event.at_s - self._resumed_s)
             if own_s >= event.utilisation.over_s and self.idle_s < LATENCY_S:
-                self.workload.record.utilised(event.utilisation.shares)
+                self.workload.record.utilised(event.utilisation)
         if not (self.running and self.workload) or self.timeline.is_settling or self.is_shared:
             return
         shown_s = event.at_s - max(self.running.start_s, self.timeline.changed_s)

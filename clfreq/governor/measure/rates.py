@@ -51,7 +51,8 @@ class Reading(NamedTuple):
 
     @property
     def main(self) -> Hashable:
-        return max(self.shares, key=self.shares.__getitem__)
+        main: Hashable = max(self.shares, key=self.shares.__getitem__)
+        return main
 
 
 class Rates:

@@ -21,6 +21,7 @@ from clfreq.governor.measure.rates import Ratio
 from clfreq.governor.measure.recollection import Recollection, Trust
 from clfreq.governor.measure.speeds import Speeds
 from clfreq.governor.measure.timeline import Timeline
+from clfreq.gpu import Utilisation
 from clfreq.model.curve import Floats, Mask, grid
 
 TRIAL_S, LONGEST_TRIAL_S = 0.19, 1.0  # a setting is measured between these, once its power is known
@@ -32,7 +33,7 @@ GROWTH, STALE_S = 0.2, 2.0  # comparisons are redone when a setting's time has g
 MAX_BLENDED, MAX_STORED = 32, 16  # launches, and settings
 OVERLAPPED = 0.1  # of the time; beyond it, a launch's share of the GPU says little of the launch itself
 UTILISATION_READINGS = 4  # whose mean stands in for the features that a workload lacks
-MOSTLY_HIDDEN = 0.2  # of the time; with more, a low utilisation may be the host's doing
+MOSTLY_BUSY = 0.6  # of the time; with less, the host sets the pace, and the counters say little of the kernels
 USABLE_ERROR = 0.1  # of a time that stands on its own, without the model
 MARGIN_DEVIATIONS, WIDE_MARGIN_DEVIATIONS, WIDE_FROM = 0.5, 2.0, 0.005  # of the errors below this, and beyond it
 WELL_MEASURED = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
@@ -187,15 +188,14 @@ class Record:
 
     @property
     def wants_utilisation(self) -> bool:
-        is_telling = self.speeds.hiding_gaps_s <= MOSTLY_HIDDEN * self.busy_s
-        return is_telling and not self.estimate.evidence.shares and len(self._utilisations) < UTILISATION_READINGS
+        return not self.estimate.evidence.shares and len(self._utilisations) < UTILISATION_READINGS
 
     # What the meter tells it.
 
-    def utilised(self, shares: Mapping[str, float]) -> None:
-        load = self.busy_s / (self.busy_s + self.gaps_s) if self.busy_s else 1.0
-        self._utilisations.append({name: min(share / load, 1) for name, share in shares.items()})
-        self._estimate(anew=True)
+    def utilised(self, reading: Utilisation) -> None:
+        shares = reading.shares if reading.busy >= MOSTLY_BUSY else {}
+        self._utilisations.append({name: min(share / reading.busy, 1) for name, share in shares.items()})
+        self._estimate(anew=bool(shares))
 
     def reached(self, setting: Clocks, clocks: Clocks) -> None:
         before_mhz = self.reached_mhz.get(setting, clocks.core_mhz)
