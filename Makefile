@@ -3,7 +3,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
-C_SOURCES := $(wildcard c_src/* shim/*/*.[ch] shim/opencl/proxy/*)
+C_SOURCES := $(wildcard c_src/*.[ch] c_src/*/* shim/*/*.[ch] shim/opencl/proxy/*)
 
 .PHONY: demo test test-cluster test-lowest test-newest lint clean
 

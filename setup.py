@@ -35,7 +35,7 @@ def compiler_works() -> bool:
 
 def library(name: str, sources: list[str], *link: str) -> Extension:
     """A plain shared library, which needs no Python."""
-    headers = sorted({header for source in sources for header in glob(f"{Path(source).parent}/*.h")})
+    headers = sorted(glob(f"{Path(sources[0]).parts[0]}/**/*.h", recursive=True))
     flags = [*WARNINGS, "-std=gnu11", "-D_GNU_SOURCE", "-O2", *(SHIM_FLAGS if name == SHIM else [])]
     return Extension(name, sources, depends=headers, extra_compile_args=flags, extra_link_args=list(link))
 
@@ -91,6 +91,12 @@ setup(
             optional=not os.environ.get("CLFREQ_WERROR"),  # without Python's headers, pynvml does its work
         ),
         library("clfreq.gpu.libclfreq-simulated-nvml", ["c_src/simulated_nvml.c"], "-pthread"),
+        library(
+            "clfreq.gpu.libclfreq-simulated-cuda",
+            sorted(glob("c_src/simulated_cuda/*.c")),
+            "-pthread",
+            "-Wl,-Bsymbolic,-z,nodelete,-soname,libcuda.so.1",
+        ),
         library(SHIM, sorted(glob("shim/*/*.c")), "-pthread", "-ldl", "-Wl,-z,nodelete,-soname,libclfreq-shim.so"),
         library(
             PROXY, ["shim/opencl/proxy/empty.c"], "-Wl,--version-script=shim/opencl/proxy/versions.map,-rpath,$ORIGIN"

@@ -31,6 +31,10 @@ class _LoggedCall(ctypes.Structure):
     _fields_ = (("time_s", c_double), ("call", c_char * 48), *_fields(c_uint, "first second"))
 
 
+class _Load(ctypes.Structure):
+    _fields_ = (("until_s", c_double), ("pid", c_uint), *_fields(c_float, "watts busy memory"))
+
+
 class Call(NamedTuple):
     name: str
     first: int
@@ -39,7 +43,7 @@ class Call(NamedTuple):
 
 
 class SimulatedGpu(ctypes.Structure):
-    """``gpu`` in c_src/simulated_nvml.c. Assigning to a field takes effect in every process."""
+    """``gpu`` in c_src/simulated_gpu.h. Assigning to a field takes effect in every process."""
 
     refused: bytes
     graphics_processes: int
@@ -53,7 +57,10 @@ class SimulatedGpu(ctypes.Structure):
         ("pairs", c_uint * 2 * 1024),
         ("limit_w", c_double),
         *_fields(c_uint, "no_permission lost mig ignores_application_clocks cap_mhz refusal"),
-        ("refused", c_char * 448),
+        ("refused", c_char * 232),
+        ("loads", _Load * 8),
+        *_fields(c_double, "busy_s busy_j"),
+        *_fields(c_uint, "follows_loads mps"),
         *_fields(c_uint, "failure ignores_core_lock ignores_memory_lock anyone_sets_application_clocks"),
         *_fields(c_uint, "boost_is_off p2_mem_mhz counter_is_stuck"),
         *_fields(c_float, "counter_error power_error average_over_s average_w"),
