@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 import support
@@ -21,3 +22,25 @@ def gpu(monkeypatch):
     found = simulated.settings()
     yield simulated
     support.eventually(lambda: simulated.settings() == found)
+
+
+@pytest.fixture
+def cuda_gpu(gpu, monkeypatch):
+    """The same, with the simulated CUDA driver."""
+    support.simulate_cuda(monkeypatch)
+    return gpu
+
+
+@pytest.fixture(scope="session")
+def cuda_driver_of(tmp_path_factory):
+    """Builds the simulated driver as that of another CUDA version: 11040 or 14000."""
+    folder = tmp_path_factory.mktemp("drivers")
+
+    def build(version):
+        library, sources = folder / f"{version}.so", support.ROOT.glob("c_src/simulated_cuda/*.c")
+        flags = "-shared", "-fPIC", "-pthread", "-D_GNU_SOURCE", "-Wl,-Bsymbolic,-z,nodelete,-soname,libcuda.so.1"
+        if not library.exists():
+            subprocess.run(["cc", *flags, f"-DDRIVER_VERSION={version}", *sources, "-o", library], check=True)
+        return library
+
+    return build

@@ -1,5 +1,6 @@
-"""Real processes, a real OpenCL device and the simulated NVML, as the tests use them."""
+"""Real processes, a real OpenCL device, and the simulated NVML and CUDA driver, as the tests use them."""
 
+import collections
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from clfreq.gpu import simulated_cuda
 from clfreq.gpu.simulated import Simulation
 from clfreq.system.folders import state_dir
 
@@ -82,6 +84,34 @@ def program(folder, body, before="", name="app.py"):
     path = folder / name
     path.write_text(textwrap.dedent(before) + "\n" + PRELUDE + textwrap.dedent(body))
     return [sys.executable, str(path)]
+
+
+def cuda_curves(gpu):
+    """Those of the kernels in native/cuda_kernels.ptx: `stream` is memory-bound and `spin` compute-bound."""
+    return {"stream": simulated_cuda.made_up_curve(gpu, 0.7), "spin": simulated_cuda.made_up_curve(gpu, 2)}
+
+
+def simulate_cuda(monkeypatch, names="a100-sxm4-80gb", library=simulated_cuda.LIBRARY):
+    """As ``simulate``, and every process finds the simulated CUDA driver too."""
+    gpus = simulate(monkeypatch, names)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in simulated_cuda.variables(Simulation(names, state_dir()), cuda_curves(gpus[0]), library).items():
+        monkeypatch.setenv(name, value)
+    return gpus
+
+
+def cuda_program(body, before=""):
+    """The command for a Python program: ``before``, then ``body``, with all of native/cuda_driver.py at hand."""
+    imports = f"import os, sys, time\nsys.path.append({str(ROOT / 'tests/native')!r})\nfrom cuda_driver import *\n"
+    return [sys.executable, "-c", textwrap.dedent(before) + "\n" + imports + textwrap.dedent(body)]
+
+
+def launch_counts(report):
+    """By name. A graph's is cut short of its hash, and kernels that share a name are added up."""
+    counts = collections.Counter()
+    for kernel in report["kernels"]:
+        counts[kernel["name"].partition(" (")[0]] += kernel["launches"]
+    return dict(counts)
 
 
 def run(command, status=0, cwd=None, **variables):

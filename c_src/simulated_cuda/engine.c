@@ -114,6 +114,13 @@ static void retire_all(device *device) {
     }
 }
 
+/* Other processes add to it too. */
+static void add_atomically(double *total, double more) {
+    double seen = *total, sum;
+    do sum = seen + more;
+    while (!__atomic_compare_exchange(total, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
 #define EACH_RUNNING(q, device) \
     for (queue *q = (device)->busy_queues; q; q = q->next_busy) \
         if (q->first->action == RUN)
@@ -138,6 +145,8 @@ static bool run_step(device *device, double until_s) {
         q->first->left_s -= own_s / point.time;
         device->watts += share * above_idle_w;
         device->busy_s += own_s, device->memory_s += own_s * point.memory, device->energy_j += own_s * above_idle_w;
+        add_atomically(&device->gpu->busy_s, own_s);
+        add_atomically(&device->gpu->busy_j, own_s * point.watts);
     }
     device->advanced_to_s = reached_s;
     if (has_ended)

@@ -30,8 +30,6 @@ static bool report(const device *done, double passed_s, unsigned *neighbours) {
     gpu *g = done->gpu;
     advance(g);
     g->follows_loads = 1;
-    g->busy_s += done->busy_s;
-    g->busy_j += done->energy_j + done->busy_s * built_in_w(g, false);
     load *own = own_load(g);
     if (!own) return false;
     if (!g->counter_is_stuck && !g->draw_w)
