@@ -2,7 +2,8 @@
 
 `savings` runs pairs of applications twice under `greenest`. `limit` runs three programs under `balanced`, each between
 two runs at stock. The model was fitted without the applications, and the kernels' source says nothing of the curves
-that they follow, so the governor has only its measurements.
+that they follow, so the governor has only its measurements. `cuda` runs one application on the simulated CUDA driver,
+by each route to it, under both policies.
 """
 
 from __future__ import annotations
@@ -16,10 +17,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import numpy as np
 
 from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
+from clfreq.gpu import simulated_cuda
+from clfreq.gpu.simulated import SimulatedGpu, Simulation
+from clfreq.system.folders import state_dir
 from clfreq.training.sweeps import read_sweeps
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -27,13 +32,13 @@ sys.path[0] = str(Path(__file__).resolve().parent.parent)
 from virtual import Program, Truth, shapes  # noqa: E402
 from virtual.baselines import baselines  # noqa: E402
 from virtual.program import Burst, Gap, Loop, lasting, serial  # noqa: E402
-from virtual.world import REPORTED_FOLDS, World, slowed_by_core, worlds  # noqa: E402
+from virtual.world import REPORTED_FOLDS, App, World, slowed_by_core, worlds  # noqa: E402
 
-from closed_loop import accounts, loop  # noqa: E402
+from closed_loop import accounts, cuda, loop  # noqa: E402
 
 GPUS = ("a100-sxm4", "v100-pcie", "quadro-rtx-8000")
 SHAPES = {"phases of 10 ms kernels": (0.01, 250), "alternating 200 ms kernels": (0.2, 1)}  # a launch, and a run of them
-PARTS = ("savings", "limit")
+PARTS = ("savings", "limit", "cuda")
 SWITCH_S = 0.005  # of the simulated NVML
 
 
@@ -107,6 +112,34 @@ def show_limit(world: World, seconds: float) -> None:
             )
 
 
+@contextlib.contextmanager
+def fresh_cuda(world: World, curve: simulated_cuda.Curve) -> Iterator[tuple[SimulatedGpu, Path]]:
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ):
+        os.environ.update(CLFREQ_NVML=f"sim:{world.name}", CLFREQ_STATE_DIR=scratch, CLFREQ_CACHE_DIR=scratch)
+        gpu = loop.install(world)
+        os.environ.update(simulated_cuda.variables(Simulation(world.name, state_dir()), {"stream": curve}))
+        yield gpu, Path(scratch)
+
+
+def show_cuda(world: World, app: App, seconds: float) -> None:
+    curve = [
+        simulated_cuda.Point(*pair, time_s, energy_j / time_s, app.memory_utilisation / time_s)
+        for pair, time_s, energy_j in zip(world.table.pairs, app.time_s, app.energy_j, strict=True)
+    ]
+    best = baselines(shapes.looped(world, [shapes.call(app, 0.1)], seconds), SWITCH_S)
+    policies, launches = ("balanced", "greenest"), round(seconds / cuda.LAUNCH_S)
+    possible = " and ".join(f"{best.oracle(Policy(policy)):.1%} under {policy}" for policy in policies)
+    print(f"{world.name}, simulated, {app.name} as {launches} CUDA launches; the best saving is {possible}:")
+    for name, route in cuda.ROUTES.items():
+        results = []
+        for policy in policies:
+            with fresh_cuda(world, curve) as (gpu, scratch):
+                saving, slowdown, report = cuda.run_steadily(route, scratch, policy, gpu, curve, launches)
+            seen = sum(kernel["launches"] for kernel in report["kernels"])
+            results.append(f"{policy} saw {seen}, saved {saving:.1%}, {slowdown:.1%} slower")
+        print(f"{name}: {'; '.join(results)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="?", default=Path("../shared/sweeps"))
@@ -124,6 +157,9 @@ def main() -> None:
         show_savings(chosen, args.seconds, Random(args.seed))
     if "limit" in args.parts:
         show_limit(chosen[args.seed % len(chosen)], args.seconds)
+    if "cuda" in args.parts:
+        world = chosen[args.seed % len(chosen)]
+        show_cuda(world, Random(args.seed).choice(world.apps), args.seconds)
 
 
 if __name__ == "__main__":

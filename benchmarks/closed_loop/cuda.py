@@ -14,9 +14,10 @@ from clfreq.gpu.simulated_cuda import BLOCK_S, LIBRARY, Curve
 
 PROGRAMS = Path(__file__).resolve().parents[2] / "tests/native"
 PTX = PROGRAMS / "cuda_kernels.ptx"
+LAUNCH_S = 0.001
 
 # Python programs that take the arguments of cuda_app.c. An extension is that program, built as a library.
-WITHOUT_PYOPENCL = "import sys; sys.modules['pyopencl'] = None\n"
+SCRIPT = "import sys\n{}\nassert 'pyopencl' not in sys.modules"
 INSTALL = "import clfreq, os; clfreq.install(os.environ['POLICY'])\n"
 CTYPES = f"""
 sys.path.append({str(PROGRAMS)!r})
@@ -66,7 +67,7 @@ def job(route: Route, builds: Path, policy: str, report: Path, *words: object) -
     """The command that runs cuda_app.c's ``words`` under clfreq, and the variables that it needs."""
     command = [] if route.to_driver == "ctypes" else [_built(route, builds), route.to_driver, PTX]
     if route.python:
-        command = [sys.executable, "-c", WITHOUT_PYOPENCL + route.python, *command]
+        command = [sys.executable, "-c", SCRIPT.format(route.python), *command]
     if route.governed_by == "wrapper":
         command = [sys.executable, "-m", "clfreq", "run", "--no-summary", "--policy", policy, "--", *command]
     variable = "CLFREQ_POLICY" if route.governed_by == "variable" else "POLICY"
@@ -82,8 +83,8 @@ class Outcome(NamedTuple):
 
 
 def run_steadily(route: Route, folder: Path, policy: str, gpu: SimulatedGpu, curve: Curve, launches: int) -> Outcome:
-    """Launches ``stream`` for a millisecond at a time. The driver must have been given its curve."""
-    blocks, report = round(0.001 / BLOCK_S), folder / "report.json"
+    """Launches ``stream``, whose curve the driver must have been given."""
+    blocks, report = round(LAUNCH_S / BLOCK_S), folder / "report.json"
     command, variables = job(route, folder, policy, report, "steady", "stream", blocks, launches)
     before_s, before_j = gpu.busy_s, gpu.busy_j
     done = subprocess.run(command, env={**os.environ, **variables}, check=True, stdout=subprocess.PIPE, text=True)
