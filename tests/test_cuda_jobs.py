@@ -129,5 +129,4 @@ def test_compare_finds_the_saving_of_a_lower_clock(cuda_gpu):
     """
     done = run([*CLFREQ, "compare", "--json", "--runs", "2", "--", *cuda_program(body)], CLFREQ_CLOCKS="1050")
     result = json.loads(done.stdout)
-    print(result)
     assert all(result["switches"]) and result["energy_j"]["change"] < -0.1
