@@ -6,9 +6,12 @@ import sys
 import pytest
 from support import CLFREQ, ROOT, cuda_program, launch_counts, run, simulate_cuda, wrapped
 
+from clfreq.gpu.simulated_cuda import LIBRARY
+from clfreq.taps import routes
+
 sys.path.append(str(ROOT / "benchmarks"))
 
-from closed_loop.cuda import ROUTES, job
+from closed_loop.cuda import PTX, ROUTES, job
 
 pytestmark = pytest.mark.usefixtures("cuda_gpu")
 
@@ -80,3 +83,22 @@ def test_a_newer_driver_gives_its_own_function_for_a_signature_that_the_shim_doe
     """
     done, report = wrapped(tmp_path, cuda_program(body))
     assert (done.stdout, launch_counts(report)) == ("3 (None, 1) (None, 2)\n", {"spin": 2})
+
+
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_six_threads_that_capture_and_destroy_under_a_sanitizer(tmp_path, sanitizer):
+    """The shim is linked into the program here, which puts it first as preloading does."""
+    sources = ROOT / "tests/native/cuda_app.c", *ROOT.glob("shim/*/*.c")
+    flags = "-g", "-D_GNU_SOURCE", "-DLINKED", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"
+    run(["cc", *flags, *sources, "-o", tmp_path / "checked", LIBRARY, "-ldl", "-pthread"])
+    done = run(
+        ["setarch", "-R", tmp_path / "checked", "linked", PTX, "threads"],
+        _CLFREQ_GOVERNOR=routes.variables()["_CLFREQ_GOVERNOR"],
+        CLFREQ_POLICY="balanced",
+        CLFREQ_REPORT=str(tmp_path / "report.json"),
+    )
+    assert done.stderr == ""
+    assert launch_counts(json.loads((tmp_path / "report.json").read_text())) == {
+        "spin": 4800,
+        "graph of 3 kernels": 240,
+    }

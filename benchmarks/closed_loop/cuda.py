@@ -57,7 +57,11 @@ def _built(route: Route, folder: Path) -> Path:
     """Kept in the folder for the next time."""
     is_linked = route.to_driver.startswith("linked")
     path = folder / f"{'linked' if is_linked else 'opener'}{'.so' if route.python else ''}"
-    flags = [*(["-shared", "-fPIC"] if route.python else []), *(["-DLINKED", LIBRARY] if is_linked else ["-ldl"])]
+    flags = [
+        "-pthread",
+        *(["-shared", "-fPIC"] if route.python else []),
+        *(["-DLINKED", LIBRARY] if is_linked else ["-ldl"]),
+    ]
     if not path.exists():
         subprocess.run(["cc", "-Wall", "-Wextra", "-Werror", PROGRAMS / "cuda_app.c", "-o", path, *flags], check=True)
     return path

@@ -1,4 +1,5 @@
-/* cuda_app ROUTE PTX ways | steady KERNEL BLOCKS COUNT: launches kernels, and prints how many ran.
+/* cuda_app ROUTE PTX ways | threads | steady KERNEL BLOCKS COUNT: launches kernels, and prints
+ * how many of the main thread's ran.
  *
  * ROUTE is how it reaches the driver:
  *   linked            built with -DLINKED, against libcuda
@@ -9,6 +10,7 @@
  *
  * It is also built as a library, to stand for a Python extension. */
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,16 +27,20 @@ FUNCTIONS_UP_TO_13_0(DECLARED)
 #define USED(X) \
     X(cuInit, , ) \
     X(cuDevicePrimaryCtxRetain, , ) \
+    X(cuCtxCreate, _v4, _v4) \
+    X(cuCtxDestroy, _v2, _v2) \
     X(cuCtxSetCurrent, , ) \
     X(cuModuleLoad, , ) \
     X(cuModuleGetFunction, , ) \
     X(cuMemAlloc, _v2, _v2) \
     X(cuMemcpyDtoH, _v2, _v2_ptds) \
     X(cuStreamCreate, , ) \
+    X(cuStreamDestroy, _v2, _v2) \
     X(cuStreamSynchronize, , _ptsz) \
     X(cuStreamBeginCapture, _v2, _v2_ptsz) \
     X(cuStreamEndCapture, , _ptsz) \
     X(cuGraphInstantiateWithFlags, , ) \
+    X(cuGraphExecDestroy, , ) \
     X(cuGraphLaunch, , _ptsz) \
     X(cuLaunchKernel, , _ptsz) \
     X(cuLaunchKernelEx, , _ptsz) \
@@ -46,10 +52,11 @@ static struct {
 } cu;
 
 static bool is_per_thread;
-static CUmodule module;
-static CUdeviceptr counter;
-static unsigned size = 1000;
-static void *parameters[] = {&counter, &size};
+static const char *ptx_path;
+static CUcontext primary;
+static _Thread_local CUmodule module;
+static _Thread_local CUdeviceptr counter;
+#define PARAMETERS ((void *[]){&counter, &(unsigned){1000}})
 
 #define CHECK(call) check(call, #call)
 static void check(int status, const char *what) {
@@ -108,7 +115,17 @@ static CUfunction function(const char *name) {
 }
 
 static void launch(CUfunction kernel, unsigned blocks, CUstream stream) {
-    CHECK(cu.cuLaunchKernel(kernel, blocks, 1, 1, 32, 1, 1, 0, stream, parameters, NULL));
+    CHECK(cu.cuLaunchKernel(kernel, blocks, 1, 1, 32, 1, 1, 0, stream, PARAMETERS, NULL));
+}
+
+static CUgraphExec capture_three(CUstream stream, CUstreamCaptureMode mode) {
+    CUgraph graph;
+    CUgraphExec executable;
+    CHECK(cu.cuStreamBeginCapture(stream, mode));
+    for (int i = 0; i < 3; i++) launch(function("stream"), 100, stream);
+    CHECK(cu.cuStreamEndCapture(stream, &graph));
+    CHECK(cu.cuGraphInstantiateWithFlags(&executable, graph, 0));
+    return executable;
 }
 
 /* Launches `spin` 7 times, or 5 without extended launches, and a graph of 3 `stream` twice. */
@@ -118,21 +135,40 @@ static void ways(void) {
     CHECK(cu.cuStreamCreate(&created, 0));
     for (CUstream *stream = (CUstream[]){NULL, created}, *end = stream + 2; stream < end; stream++) {
         launch(spin, 100, *stream);
-        CHECK(cu.cuLaunchCooperativeKernel(spin, 100, 1, 1, 32, 1, 1, 0, *stream, parameters));
+        CHECK(cu.cuLaunchCooperativeKernel(spin, 100, 1, 1, 32, 1, 1, 0, *stream, PARAMETERS));
         CUlaunchConfig config = {100, 1, 1, 32, 1, 1, .hStream = *stream};
-        if (cu.cuLaunchKernelEx) CHECK(cu.cuLaunchKernelEx(&config, spin, parameters, NULL));
+        if (cu.cuLaunchKernelEx) CHECK(cu.cuLaunchKernelEx(&config, spin, PARAMETERS, NULL));
     }
     launch(spin, 100, CU_STREAM_PER_THREAD);
 
-    CUstream captured = is_per_thread ? NULL : created;
-    CUgraph graph;
-    CUgraphExec executable;
-    CHECK(cu.cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    for (int i = 0; i < 3; i++) launch(function("stream"), 100, captured);
-    CHECK(cu.cuStreamEndCapture(captured, &graph));
-    CHECK(cu.cuGraphInstantiateWithFlags(&executable, graph, 0));
+    CUgraphExec executable = capture_three(is_per_thread ? NULL : created, CU_STREAM_CAPTURE_MODE_GLOBAL);
     CHECK(cu.cuGraphLaunch(executable, NULL));
     CHECK(cu.cuGraphLaunch(executable, created));
+}
+
+/* Each round launches `spin` 20 times and a graph once. Every other one has a context that ends with its work queued.
+ */
+static void *churn(void *unused) {
+    for (int round = 0; round < 40; round++) {
+        CUcontext own = NULL;
+        CUstream stream;
+        CHECK(round % 2 ? cu.cuCtxCreate(&own, NULL, 0, 0) : cu.cuCtxSetCurrent(primary));
+        CHECK(cu.cuModuleLoad(&module, ptx_path));
+        CHECK(cu.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+        for (int i = 0; i < 20; i++)
+            launch(function("spin"), 1 + 10 * i + round, i % 2 ? stream : CU_STREAM_PER_THREAD);
+        CUgraphExec executable = capture_three(stream, round % 3);
+        CHECK(cu.cuGraphLaunch(executable, stream));
+        CHECK(cu.cuGraphExecDestroy(executable));
+        CHECK(own ? cu.cuCtxDestroy(own) : cu.cuStreamDestroy(stream));
+    }
+    return unused;
+}
+
+static void threads(void) {
+    pthread_t all[6];
+    for (int i = 0; i < 6; i++) CHECK(pthread_create(all + i, NULL, churn, NULL));
+    for (int i = 0; i < 6; i++) CHECK(pthread_join(all[i], NULL));
 }
 
 static void steady(CUfunction kernel, unsigned blocks, long count) {
@@ -143,14 +179,16 @@ int main(int count, char **words) {
     CHECK(count != 4 && count != 7);
     is_per_thread = strstr(words[1], "-per-thread");
     find_functions(words[1]);
-    CUcontext context;
+    ptx_path = words[2];
     CHECK(cu.cuInit(0));
-    CHECK(cu.cuDevicePrimaryCtxRetain(&context, 0));
-    CHECK(cu.cuCtxSetCurrent(context));
-    CHECK(cu.cuModuleLoad(&module, words[2]));
+    CHECK(cu.cuDevicePrimaryCtxRetain(&primary, 0));
+    CHECK(cu.cuCtxSetCurrent(primary));
+    CHECK(cu.cuModuleLoad(&module, ptx_path));
     CHECK(cu.cuMemAlloc(&counter, 16));
     if (!strcmp(words[3], "ways"))
         ways();
+    else if (!strcmp(words[3], "threads"))
+        threads();
     else
         steady(function(words[4]), atoi(words[5]), atol(words[6]));
     unsigned ran;
