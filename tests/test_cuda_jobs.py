@@ -3,7 +3,22 @@
 import json
 
 import pytest
-from support import CLFREQ, by_name, cuda_program, eventually, launch_counts, run, simulate_cuda, the_line, wrapped
+from support import (
+    CLFREQ,
+    by_name,
+    cuda_curves,
+    cuda_program,
+    eventually,
+    launch_counts,
+    run,
+    simulate_cuda,
+    the_line,
+    wrapped,
+)
+
+from clfreq.core.policy import BALANCED_SLOWDOWN
+
+POINT = 0.01
 
 
 @pytest.fixture
@@ -59,6 +74,27 @@ def test_ranks_set_the_clocks_of_their_own_gpus_only(tmp_path, gpus):
     done, report = wrapped(tmp_path, ["sh", "-c", script, "sh", *cuda_program(rank)], CLFREQ_CLOCKS="1200")
     assert (done.stderr, launch_counts(report)) == ("", {"spin": sum(map(int, done.stdout.split()))})
     assert [any(call.second == 1200 for call in gpu.calls()) for gpu in gpus] == [False, True, True]
+
+
+# Each gives `spin` and `stream` 2.5 s at stock.
+MIXES = {
+    "two streams": "for _ in range(2500): context.launch('spin', 1000, one), context.launch('stream', 1000, other)",
+    "graphs": "for _ in range(2500): call('GraphLaunch', executable, one)",
+}
+
+
+@pytest.mark.parametrize("name", MIXES)
+def test_the_limit_is_kept_where_lower_clocks_cost_time(tmp_path, cuda_gpu, name):
+    body = f"""
+        context, one, other = Context(), new_stream(), new_stream()
+        executable = get("GraphInstantiateWithFlags", context.capture(*["spin", "stream"] * 50, blocks=20), 0)
+        {MIXES[name]}
+        context.ran()
+    """
+    wrapped(tmp_path, cuda_program(body))
+    stock_j = sum(2.5 * curve[-1].power_w for curve in cuda_curves(cuda_gpu).values())
+    assert cuda_gpu.busy_s / 5 - 1 <= BALANCED_SLOWDOWN + POINT
+    assert 1 - cuda_gpu.busy_j / stock_j > POINT
 
 
 def test_children_forked_before_and_after_init(tmp_path, cuda_gpu):

@@ -10,7 +10,11 @@ import venv
 
 import pynvml
 import pytest
-from support import ROOT, SLOW, program, run
+from support import ROOT, SLOW, cuda_program, launch_counts, program, run
+
+from clfreq.gpu import simulated_cuda
+from clfreq.gpu.simulated import Simulation
+from clfreq.system.folders import state_dir
 
 
 @pytest.fixture
@@ -45,6 +49,11 @@ def install_and_run(folder, what, **build_variables):
         (kernel,) = json.loads((folder / "r.json").read_text())["kernels"]
         assert int(done.stdout) == kernel["choice"]["core_mhz"] < 1410
         assert (kernel["analysed"], done.stderr) == (True, "")
+    simulated_driver = next(home.glob(f"lib/*/site-packages/clfreq/gpu/{simulated_cuda.LIBRARY.name}"))
+    variables = simulated_cuda.variables(Simulation("", state_dir()), {}, simulated_driver)
+    command = [python, *cuda_program("Context().launch('spin', times=3)")[1:]]
+    done = run(command, cwd=folder, CLFREQ_POLICY="energy", CLFREQ_REPORT="r.json", **variables)
+    assert (launch_counts(json.loads((folder / "r.json").read_text())), done.stderr) == ({"spin": 3}, "")
 
 
 def test_the_installed_pynvml_has_every_name_that_is_used():

@@ -123,7 +123,8 @@ typedef struct entry {
     char *name;
     curve *curve;
     size_t parameter_count, offsets[MAX_PARAMETERS], sizes[MAX_PARAMETERS];
-    struct entry *next;
+    struct entry *next;  /* in its image */
+    struct entry *older; /* in any, so that a leak checker finds them all */
 } entry;
 
 CUresult entries_of_image(const void *image, const entry **entries);

@@ -50,7 +50,10 @@ static void add_parameter(entry *kernel, const char *text) {
 }
 
 static entry *read_entry(const char *text, const char *end) {
+    static entry *newest;
     entry *kernel = zeroed(sizeof *kernel);
+    kernel->older = newest;
+    newest = kernel;
     while (text < end && isspace((unsigned char)*text)) text++;
     const char *body = after("{", text, end);
     char *head = strndup(text, (body ? body : end) - text);
