@@ -97,6 +97,27 @@ def test_the_limit_is_kept_where_lower_clocks_cost_time(tmp_path, cuda_gpu, name
     assert 1 - cuda_gpu.busy_j / stock_j > POINT
 
 
+def test_the_next_run_finds_the_profiles_of_a_kernel_and_a_graph(tmp_path, cuda_gpu):
+    body = """
+        import clfreq
+        context = Context()
+        executable = get("GraphInstantiateWithFlags", context.capture("stream", "stream", blocks=50_000), 0)
+        context.launch("stream", 100_000)
+        clfreq.report()  # which waits until the governor is measuring
+        context.launch("stream", 100_000, times=12)
+        for _ in range(12):
+            call("GraphLaunch", executable, 0)
+        context.ran()
+    """
+    stored = []
+    for _ in range(2):
+        wrapped(tmp_path, cuda_program(body), "--policy", "greenest")
+        profiles = json.loads(run([*CLFREQ, "profiles", "--json"]).stdout)["profiles"]
+        stored.append(sorted((profile["kernel"], profile["file"]) for profile in profiles))
+    assert [kernel.split()[0] for kernel, _ in stored[0]] == ["graph", "stream"]
+    assert stored[1] == stored[0]
+
+
 def test_children_forked_before_and_after_init(tmp_path, cuda_gpu):
     body = """
         if not os.fork():

@@ -43,6 +43,23 @@ def test_every_way_to_load_ptx_gives_the_kernel_its_name_and_features(tmp_path):
     assert [name for name, kernel in by_name(report).items() if not kernel["analysed"]] == []
 
 
+def test_a_fat_binary_as_the_runtime_hands_it_over(tmp_path):
+    ptx = PTX.read_bytes().ljust(2048, b"\0")
+    entry = struct.pack("<HHIQIIIIIIQQQ", 1, 0x101, 64, len(ptx), 0, 0, 0x70000, 70, 0, 0, 0x11, 0, 0) + ptx
+    image = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entry)) + entry
+    body = f"""
+        context, fat = Context(), ctypes.create_string_buffer({image!r})
+        wrapper = (c_uint64 * 3)(1 << 32 | 0x466243B1, ctypes.addressof(fat), 0)
+        context.launch(get("ModuleGetFunction", get("ModuleLoadFatBinary", fat), b"spin"))
+        loaded = get("LibraryLoadData", wrapper, *(None, None, 0) * 2)
+        context.launch(get("LibraryGetKernel", loaded, b"_Z5scalePfi"), times=2)
+        print(context.ran())
+    """
+    done, report = wrapped(tmp_path, cuda_program(body))
+    assert (done.stdout, done.stderr, launch_counts(report)) == ("3\n", "", {"spin": 1, "scale(float*, int)": 2})
+    assert all(kernel["analysed"] for kernel in report["kernels"])
+
+
 def test_machine_code_is_counted_without_features_or_complaint(tmp_path):
     declaration = b".entry compiled(.param .u64 counter) {}".ljust(64)
     header = struct.pack("<16sHHIQQQIHHHHHH", b"\x7fELF\2\1\1", 2, 190, 1, 0, 0, 128, 0, 64, 0, 0, 64, 1, 0)

@@ -22,6 +22,8 @@ static void show(const char *where, void *library, const char *name) {
 
 int main(void) {
     printf("%d\n", place());
+    show("a program without the driver", RTLD_DEFAULT, "cuLaunchKernel");
+    show("its own handle", dlopen(NULL, RTLD_NOW), "cuLaunchKernel");
     void *driver = dlopen("libcuda.so.1", RTLD_NOW), *maths = dlopen("libm.so.6", RTLD_NOW);
     for (const char **name = (const char *[]){"cuLaunchKernel", "cuLaunchKernelEx", "cuInit", "cuNothing", "cos", NULL};
          *name; name++) {
