@@ -60,13 +60,17 @@ def test_dlsym_and_dlerror_answer_as_they_would_bare(tmp_path, monkeypatch, cuda
     assert run([*CLFREQ, "run", "--", tmp_path / "bystander"]).stdout == bare
 
 
-@pytest.mark.xfail(reason="the shim's own export comes next after the program", strict=True)
-def test_a_program_without_the_driver_finds_no_launch_function_next(tmp_path):
-    source = '#include <dlfcn.h>\nint main(void) { return dlsym(RTLD_NEXT, "cuLaunchKernel") != 0; }'
+def test_the_shims_own_export_is_an_error_without_a_driver(tmp_path):
+    """It comes next after the program, as any preloaded library's would."""
+    source = """#include <dlfcn.h>
+        int main(void) {
+            int (*unload)(void *) = dlsym(RTLD_NEXT, "cuModuleUnload");
+            return unload ? unload(0) == 500 : 2;
+        }"""
     (tmp_path / "probe.c").write_text(source)
     run(["cc", "-D_GNU_SOURCE", tmp_path / "probe.c", "-o", tmp_path / "probe", "-ldl"])
-    assert run([tmp_path / "probe"], None).returncode == 0
-    assert run([*CLFREQ, "run", "--", tmp_path / "probe"], None).returncode == 0
+    assert run([tmp_path / "probe"], None).returncode == 2
+    assert run([*CLFREQ, "run", "--", tmp_path / "probe"], None).returncode == 1
 
 
 @pytest.mark.parametrize("name", ["runtime", "dlsym, per thread", "runtime in Python, install"])

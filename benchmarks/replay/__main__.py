@@ -22,7 +22,7 @@ from clfreq.training.sweeps import read_sweeps
 FOLDER = Path(__file__).resolve().parent
 sys.path[0] = str(FOLDER.parent)
 
-from virtual import shapes, world  # noqa: E402
+from virtual import cuda, shapes, world  # noqa: E402
 
 from replay import show, suite  # noqa: E402
 from replay.figures import figures  # noqa: E402
@@ -66,6 +66,11 @@ def _worlds(args: argparse.Namespace) -> list[world.World]:
     return worlds
 
 
+def _cuda_worlds(args: argparse.Namespace) -> list[world.World]:
+    programs, kernels = (read_sweeps([args.sweeps / name]) for name in ("programs", "sweeps"))
+    return cuda.worlds(programs, kernels, (world.TUNING_FOLD,) if args.tuning else world.REPORTED_FOLDS)
+
+
 def run(args: argparse.Namespace) -> None:
     if args.jobs < 1 or not args.seconds >= 1:
         raise InputError("--jobs and --seconds must be 1 or more")
@@ -76,6 +81,10 @@ def run(args: argparse.Namespace) -> None:
     with args.runs.open("w") if args.runs else contextlib.nullcontext() as runs_file:
         worlds = _worlds(args)
         jobs = suite.jobs(worlds, args.seed, args.quick, args.seconds, args.parts, args.shapes)
+        if "cuda" in args.parts and (args.sweeps / "programs").is_dir():
+            jobs += suite.cuda_jobs(_cuda_worlds(args), args.seed, args.quick, args.seconds)
+        elif list(args.parts) == ["cuda"]:
+            raise InputError(f"the part `cuda` needs the sweeps of whole programs in {args.sweeps / 'programs'}")
         jobs = [replace(job, traces=args.traces) for job in jobs if not args.only or job.seed in args.only]
         if args.only and not jobs:
             raise InputError("--only names no stream of this --seed")

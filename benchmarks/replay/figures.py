@@ -88,6 +88,7 @@ def _savings_by_switch(results: Sequence[Result]) -> dict[str, Figures]:
 def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
     """From the results by part. What was not run is left out."""
     streams, lookahead = results.get("streams", []), results.get("lookahead", [])
+    cuda = results.get("cuda", [])
     compared = [result for result in streams if result.request in POLICIES]
     basic = [result for result in compared if result.shape in BASIC_SHAPES]
     found = {
@@ -100,6 +101,9 @@ def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
         "promises": {**_groups(streams, _by_request, promises), "all": promises(streams)} if streams else {},
         "promises_by_shape": _groups(streams, _by_shape, promises),
         "single_launch": savings(results.get("single", [])),
+        "cuda": savings(cuda),
+        "cuda_streams": {**_groups(cuda, _by_shape, savings), **_savings_by_switch(cuda)},
+        "cuda_promises": _groups(cuda, _by_request, promises),
         "lookahead": {**_savings_by_switch(lookahead), **_groups(lookahead, _by_shape, savings)},
     }
     return {name: some for name, some in found.items() if some}

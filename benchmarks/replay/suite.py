@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from virtual import Program, Truth, play, shapes
+from virtual import Program, Truth, cuda, play, shapes
 from virtual.baselines import Utilisation, baselines
 from virtual.calculated import Calculated
 from virtual.outcome import Score
@@ -20,10 +20,11 @@ from virtual.world import App, World
 from replay import governed
 from replay.results import FIRST, OTHER_LIMITS, POLICIES, SECOND, Request, Result, Run
 
-PARTS = ("streams", "limits", "single", "lookahead", "cost")
+PARTS = ("streams", "limits", "single", "lookahead", "cuda", "cost")
 SECONDS = 60.0
 SWITCHES_S = (0.005, 0.05, 0.2)
 SECOND_SEED = 1_000_003  # added for a second run, which has other noise
+STREAMS_PER_PROGRAM = 3
 LOOKAHEADS = ("none", "next", "dcrbm")
 CHANGING: dict[str, shapes.Shape] = {
     "alternating, long": shapes.alternating_long,
@@ -36,7 +37,7 @@ CHANGING: dict[str, shapes.Shape] = {
 class Job:
     """One program, and the requests to run it under."""
 
-    part: str  # streams, single or lookahead
+    part: str  # any of PARTS but limits and cost
     name: str
     shape: shapes.Shape
     world: World
@@ -136,6 +137,16 @@ def jobs(
         for j, world in enumerate(_with_mixes(worlds, Random(seed))[: 1 if is_quick else None]):
             found.append(Job("lookahead", name, shape, world, SWITCHES_S[1 + (i + j) % 2], draw(), seconds))
     return [job for job in found if (requests and job.name in names if job.part == "streams" else job.part in parts)]
+
+
+def cuda_jobs(worlds: Sequence[World], seed: int, is_quick: bool = False, seconds: float = SECONDS) -> list[Job]:
+    """The recorded streams and the switch costs are dealt out to the programs. The quick run takes each stream once."""
+    draw, names = partial(Random(seed).randrange, 1 << 30), list(cuda.recorded())
+    found = []
+    for i, world in enumerate(world for world in worlds for _ in range(STREAMS_PER_PROGRAM)):
+        name, switch_s = names[(i + seed) % len(names)], SWITCHES_S[i % len(SWITCHES_S)]
+        found.append(Job("cuda", name, partial(cuda.stream, name), world, switch_s, draw(), seconds))
+    return found[: len(names) if is_quick else None]
 
 
 def cost(worlds: Sequence[World], seed: int) -> dict[str, float]:

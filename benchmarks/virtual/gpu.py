@@ -14,6 +14,7 @@ from virtual.world import SLEEP_AFTER_S, App, World
 SETTER_S = 0.0045  # the call returns after this; the rest of a switch's cost passes unannounced
 STALL_S = 0.001  # no work is done for this long when a switch takes effect
 COUNTER_S, UTILISATION_S = 0.10001, 0.20002  # the GPU's clock drifts against the host's
+SENSOR_S = 0.025  # over which even NVML's instant power is a mean
 COUNTER_NOISE = 0.015  # of each move
 WANDER, WANDER_S = 0.005, 5.0  # a slow error of the counter
 UTILISATION_NOISE = 0.003  # rounding to whole percents adds up to 1.5% at a third, and 8% at 6%
@@ -106,7 +107,8 @@ class VirtualGpu:
 
     def pass_time(self, until_s: float, power_w: float, progress_s: float, traffic_s: float) -> None:
         seconds = until_s - self.now_s
-        self.now_s, self.power_w = until_s, power_w
+        self.now_s = until_s
+        self.power_w += (power_w - self.power_w) * min(seconds / SENSOR_S, 1)
         self.energy_j += seconds * power_w
         if self.running.stock_s:
             self.busy_s += seconds

@@ -98,6 +98,7 @@ class Program:
     ranks: Sequence[Sequence[Burst]]
     host_w: float = 0.0  # for each rank
     conditions: Conditions = field(default_factory=Conditions)
+    api: str = "opencl"  # CUDA's driver times the watched launches itself
 
     def calls(self, rank: int) -> Iterator[Call]:
         """Each of them once."""

@@ -16,6 +16,7 @@ Delivery = list[tuple[wire.Message, bytes]]
 
 DEFAULT_SETTINGS = ("",) * len(VARIABLES)
 DEVICE, WITH_SOURCE, WITHOUT_SOURCE = 1, 1, 2  # the ids of the device and of the two builds
+EVENTS_S, EVENTS_NOISE_S = 3e-6, 1e-6  # that two CUDA events add to the launch between them
 MEAN_LATE_S, MOST_LATE_S = 0.001, 0.008  # of a thread's wake-up, at a host load of 1
 
 
@@ -54,6 +55,8 @@ class Shim:
 
     def __init__(self, program: Program, rank: int, settings: tuple[str, ...], rules: ShimRules, seed: int) -> None:
         self._conditions, self._settings, self._rules = program.conditions, settings, rules
+        self._api = program.api
+        self._started_s: dict[int, float] = {}  # by queue
         self._random = Random(f"watcher {seed}")
         self._poll_s, self._slowest_poll_s = rules.poll_ns / 1e9, rules.slowest_poll_ns / 1e9
         self._announced_s, self._batch_s = rules.announced_ns / 1e9, rules.batch_ns / 1e9
@@ -109,6 +112,7 @@ class Shim:
         if slot >= len(self._costs_ns):
             self._declare_up_to(slot, now_s)
         self._running[queue] = int(queued_s * 1e9), self._look(now_s, queued_s)
+        self._started_s[queue] = now_s
         cost_ns = self._costs_ns[slot]
         is_long = cost_ns is None or cost_ns >= self._rules.announced_ns
         if is_long or self._rules.sends_every_start:
@@ -123,7 +127,7 @@ class Shim:
         for slot in range(len(self._costs_ns), last + 1):
             kernel, items = self._slots[slot]
             build = WITH_SOURCE if kernel in self._with_source else WITHOUT_SOURCE
-            self._post(now_s, wire.Slot(slot, build, DEVICE, kernel, self._settings, (items,)), 0.0)
+            self._post(now_s, wire.Slot(slot, build, DEVICE, kernel, self._settings, (items,), api=self._api), 0.0)
             self._costs_ns.append(None)
 
     def ended(self, now_s: float, queue: int, slot: int, bag: tuple[tuple[int, int], ...], more: bool) -> None:
@@ -131,6 +135,9 @@ class Shim:
         self._unannounced.pop(queue, None)
         if bag and len(self._costs_ns) < len(self._slots):
             self._declare_up_to(max(bag)[0], now_s)
+        if self._api == "cuda":
+            exact_s = now_s - self._started_s[queue] + abs(self._random.gauss(EVENTS_S, EVENTS_NOISE_S))
+            start_ns = end_ns - round(exact_s * 1e9)
         took_ns, cost_ns = end_ns - start_ns, self._costs_ns[slot] or 0
         self._costs_ns[slot] = took_ns if took_ns > cost_ns else (3 * cost_ns + took_ns) // 4
         self._post(self._looked_s, wire.End(slot, queue, queued_ns, start_ns, end_ns, bag, more), self._batch_s)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from virtual.gpu import Work
 from virtual.program import PAUSE_S, QUEUE_DEPTH, Burst, Call, Gap, Loop, Program, Transfer
-from virtual.shim import ShimRules
+from virtual.shim import EVENTS_S, ShimRules
 from virtual.world import App
 
 HOST_JITTER = 0.2  # of a host time, at a load of 1
@@ -54,7 +54,8 @@ class _Queue:
 
     def __init__(self, program: Program, rules: ShimRules, slots: _Slots, random: Random) -> None:
         self._conditions, self._rules, self._slots, self._random = program.conditions, rules, slots, random
-        self._always_s, self._least_s = rules.always_watched_ns / 1e9, rules.least_cost_ns / 1e9
+        self._always_s = rules.always_watched_ns / 1e9
+        self._least_s = EVENTS_S if program.api == "cuda" else rules.least_cost_ns / 1e9
         self.host_s = self.done_s = self._pace_s = 0.0
         self._launches = 0
         self._first_launch: dict[int, int] = {}  # of each slot

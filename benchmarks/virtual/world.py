@@ -89,7 +89,7 @@ def _memory_utilisation(case: Case, time_s: Sequence[float]) -> float:
     return (0.1 + 0.8 * memory_bound) * Random(case.name).uniform(0.3, 1)
 
 
-def _app(case: Case, is_raw: bool) -> App:
+def app_of(case: Case, is_raw: bool) -> App:
     table = case.sweep.table
     row = next(row for row in case.sweep.measurements[case.name] if row.clocks == table.stock)
     time_s, energy_j = 1 / case.speedup, case.energy * row.energy_mj / row.time_ms
@@ -101,7 +101,11 @@ def _app(case: Case, is_raw: bool) -> App:
     )
 
 
-def _model_without(families: set[str], sweeps: Sequence[Sweep]) -> Model:
+def idle_w_of(apps: Sequence[App]) -> list[float]:
+    return (IDLE_SHARE * np.min([np.divide(app.energy_j, app.time_s) for app in apps], axis=0)).tolist()
+
+
+def model_without(families: set[str], sweeps: Sequence[Sweep]) -> Model:
     """The embedded model, had these families been measured on no GPU."""
     by_name, chips = {plain_name(sweep.table.name): sweep for sweep in sweeps}, []
     for chip in default.embedded().chips:
@@ -115,17 +119,16 @@ def _model_without(families: set[str], sweeps: Sequence[Sweep]) -> Model:
 def worlds(sweeps: Sequence[Sweep], fold: int, is_raw: bool = False) -> list[World]:
     """Each GPU with its applications of one fold, and a model that has seen none of that fold."""
     apps = {
-        sweep: [_app(case, is_raw) for case in cases(sweep) if case.scored.all() and case.name not in ERRATIC]
+        sweep: [app_of(case, is_raw) for case in cases(sweep) if case.scored.all() and case.name not in ERRATIC]
         for sweep in sweeps
     }
     families = set(
         sorted({family(app.name) for some in apps.values() for app in some})[fold :: 1 + len(REPORTED_FOLDS)]
     )
-    model = _model_without(families, sweeps)
+    model = model_without(families, sweeps)
     found = []
     for sweep, every in apps.items():
         if len(chosen := [app for app in every if family(app.name) in families]) > 1:
-            idle_w = IDLE_SHARE * np.min([np.divide(app.energy_j, app.time_s) for app in every], axis=0)
             is_measured = all(workload.evidence.utilisation for workload in sweep.workloads)
-            found.append(World(sweep.name, sweep.table, chosen, idle_w.tolist(), model, is_measured))
+            found.append(World(sweep.name, sweep.table, chosen, idle_w_of(every), model, is_measured))
     return found

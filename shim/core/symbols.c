@@ -119,7 +119,7 @@ static int redirect_table(library *l, ElfW(Sxword) table_tag, ElfW(Sxword) size_
     int changed = 0;
     for (size_t i = 0; i < count; i++) {
         const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(relocations[i].r_info)];
-        void *address = symbol->st_name && symbol->st_shndx == SHN_UNDEF ? replacement(names + symbol->st_name) : NULL;
+        void *address = symbol->st_name ? replacement(names + symbol->st_name) : NULL;
         if (address) changed += overwrite((ElfW(Addr) *)(l->l_addr + relocations[i].r_offset), (uintptr_t)address);
     }
     return changed;

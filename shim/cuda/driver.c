@@ -11,6 +11,21 @@ static void *function_of(void *library, const char *name) {
     return is_ours(found) ? NULL : found;
 }
 
+static void *original_named(const char *wanted) {
+    if (wanted[0] != 'c' || wanted[1] != 'u') return NULL;
+#define ORIGINAL_BY_NAME(name, base, version, hook, parameters, arguments) \
+    if (!strcmp(wanted, #name)) return driver.name;
+    HOOKED(ORIGINAL_BY_NAME)
+    return NULL;
+}
+
+/* A driver that calls its own functions by name would come back to the shim, and a launch would count twice. */
+static void bind_to_itself(void) {
+    Dl_info around;
+    if (driver.cuLaunchKernel && dladdr(driver.cuLaunchKernel, &around))
+        redirect_imports(around.dli_fname, original_named);
+}
+
 /* No lock is held through the look-ups: a constructor that calls CUDA holds the dynamic loader's own. */
 static bool adopt(void *library) {
     static pthread_mutex_t adopting = PTHREAD_MUTEX_INITIALIZER;
@@ -30,6 +45,7 @@ static bool adopt(void *library) {
         driver_is_known = true;
     }
     pthread_mutex_unlock(&adopting);
+    bind_to_itself();
     return true;
 }
 

@@ -36,14 +36,14 @@ static bool runs_now(handle stream) {
 }
 
 /* False for a launch that is only to be passed on. */
-static bool prepare(cuda_launch *l, handle stream) {
+static inline bool prepare(cuda_launch *l, handle stream) {
     l->core = (launch){.slot = NO_SLOT, .watch_bytes = sizeof(cuda_watch)};
     l->stream = stream;
     return session_state != SESSION_OFF && runs_now(stream) && session_turns_on();
 }
 
 /* False if the launch must fail, under CLFREQ_STRICT=1. */
-static bool begin(cuda_launch *l) {
+static inline bool begin(cuda_launch *l) {
     stream_record *stream = link_is_up && l->core.shape.kernel ? know_stream(l->stream) : NULL;
     if (stream)
         l->core.queue = &stream->state;
@@ -57,12 +57,16 @@ static bool begin(cuda_launch *l) {
 static bool begin_kernel(cuda_launch *l, handle f, const launch_config *config, handle default_stream, void **values) {
     if (!prepare(l, config->stream ?: default_stream)) return true;
     if ((l->kernel = know_function(f))) {
-        for (int i = 0; i < 3; i++) {
+        unsigned dimensions = config->grid[2] * config->block[2] > 1   ? 3
+                              : config->grid[1] * config->block[1] > 1 ? 2
+                                                                       : 1;
+        for (unsigned i = 0; i < dimensions; i++) {
             l->local_size[i] = config->block[i];
             l->global_size[i] = l->local_size[i] * config->grid[i];
         }
         uint64_t counts = hash_of_counts(l->kernel, values);
-        l->core.shape = (launch_shape){l->kernel->identity, counts, 3, l->global_size, l->local_size, describe_kernel};
+        l->core.shape =
+            (launch_shape){l->kernel->identity, counts, dimensions, l->global_size, l->local_size, describe_kernel};
     }
     return begin(l);
 }
@@ -74,7 +78,7 @@ static bool begin_graph(cuda_launch *l, handle exec, handle stream) {
     return begin(l);
 }
 
-static int end(cuda_launch *l, int status) {
+static inline int end(cuda_launch *l, int status) {
     if (l->core.watch) watch_after(&l->core, l->stream, status == CUDA_SUCCESS);
     launch_end(&l->core, status == CUDA_SUCCESS);
     return status;

@@ -21,16 +21,13 @@ static void after_fork(void) {
 static session_tap tap = {.api = API_CUDA, .forget = forget, .after_fork = after_fork, .attach = attach};
 __attribute__((constructor)) static void join_session(void) { session_add_tap(&tap); }
 
-/* The entries, which are also the preloaded symbols. */
+/* The entries, which are also the preloaded symbols. A thread is inside the shim if an OpenCL call has led here. */
 
 #define DEFINE_ENTRY(name, parameters, arguments, hook_call) \
     static int entry_##name parameters { \
         if (!(driver_is_known || driver_find()) || !driver.name) return CUDA_ERROR_NOT_FOUND; \
         if (!driver_is_complete || is_inside_shim() || !tap_is_wanted(&tap)) return driver.name arguments; \
-        enter_shim(); \
-        int answer = hook_call; \
-        leave_shim(); \
-        return answer; \
+        return hook_call; \
     } \
     EXPORT int name parameters __attribute__((alias("entry_" #name)));
 #define AS_ENTRY(name, base, version, hook, parameters, arguments) \
