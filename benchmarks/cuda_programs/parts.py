@@ -19,7 +19,7 @@ from cuda_programs.running import Kernel, Running, Steps
 
 WARM_STEPS, COUNTED_STEPS = 5, 20
 TURN_S, TURNS = 0.15, 8  # for each of two processes, which take turns
-SETTLE_S, STEADY_S = 2.5, 5.0
+SETTLE_S, STEADY_S = 2.5, 8.0
 PHASE_S, SHORTEST_PHASE_S = 5.0, 0.5
 
 

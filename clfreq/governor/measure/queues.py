@@ -55,6 +55,7 @@ class Stretch:
     hides_gaps: bool = False  # whether its launches are too short to tell from the gaps, which then count as work
     given_s: float = 0.0  # to other queues
     mixed_s: float = 0.0  # of its time, already counted into the mix of a span
+    shares: Sequence[tuple[Launch, int, float]] = ()  # once it has ended: each launch's count, and part of ``busy_s``
 
     @property
     def busy_s(self) -> float:
@@ -64,10 +65,9 @@ class Stretch:
     def own_share(self) -> float:
         return self.busy_s / (self.busy_s + self.given_s) if self.given_s else 1.0
 
-    def seconds(self) -> list[tuple[Launch, int, float]]:
-        """Each launch's count, and its part of ``busy_s``."""
-        scale = self.busy_s / _work_s(self.counts)
-        return [(launch, number, number * launch.recent_s * scale) for launch, number in self.counts]
+    def share_out(self) -> None:
+        scale = max(self.busy_s, 1e-9) / _work_s(self.counts)
+        self.shares = [(launch, number, number * launch.recent_s * scale) for launch, number in self.counts]
 
     @property
     def last(self) -> Launch:
@@ -311,7 +311,8 @@ class Queues:
             watched.had_company = not is_alone
             if not self._lag_s:
                 (watched.alone if is_alone else watched.overlapped).add(stretch.watched_s)
-        shares, mix, mixed_s = stretch.seconds(), span.seconds, stretch.mixed_s
+        stretch.share_out()
+        shares, mix, mixed_s = stretch.shares, span.seconds, stretch.mixed_s
         for launch, _, seconds in shares:
             mix[launch] = mix.get(launch, 0) + (seconds - mixed_s if seconds > mixed_s else 1e-9)
         if is_alone and stretch.load == 1 and len(shares) > 1 and not (stretch.hides_gaps and stretch.last.is_exact):

@@ -180,8 +180,8 @@ class Speeds:
                     gauge.restart()
             return 0.0
         for stretch, parts in zip(span.stretches, splits, strict=True):
-            weight_s = sum(number * self.weights[launch].each_s for launch, number in stretch.counts)
-            work = Work(sum(number for _, number in stretch.counts), weight_s)
+            weight_s = sum([number * self.weights[launch].each_s for launch, number in stretch.counts])
+            work = Work(sum([number for _, number in stretch.counts]), weight_s)
             self._time(stretch, parts, work)
             self._follow(stretch, parts, work)
             self.overlapped_s += stretch.given_s
@@ -220,7 +220,7 @@ class Speeds:
         """Counts its launches, and gives new ones a weight. Returns the time of those whose weight is a guess."""
         speed, is_measured = self._speed(parts)
         guessed_s = 0.0
-        for launch, number, seconds in stretch.seconds():
+        for launch, number, seconds in stretch.shares:
             weight = self.weights.get(launch)
             if not weight:
                 each_s = max(seconds / number, LEAST_S) * speed
@@ -232,7 +232,7 @@ class Speeds:
                     self._unit_weights[launch.kind] = each_s / launch.size
                 weight = self.weights[launch] = Weight(each_s)
             weight.count += number
-            weight.total_s += max(seconds, 1e-9) * speed
+            weight.total_s += seconds * speed
         return guessed_s
 
     def _speed(self, parts: list[Part]) -> tuple[float, bool]:
