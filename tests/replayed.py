@@ -1,10 +1,6 @@
 """Runs of the whole governor on the made-up virtual GPU, beside the truth."""
 
-import sys
 from functools import cached_property
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 from replay import governed
 from virtual import Truth, play, shapes

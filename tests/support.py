@@ -9,6 +9,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import processes
 import pytest
 
 from clfreq.gpu import simulated_cuda
@@ -156,17 +157,4 @@ def eventually(condition, seconds=30):
 
 def helpers(module):
     """The PIDs of the governors or keepers that belong to this test, known by its state folder."""
-    mark, found = f"CLFREQ_STATE_DIR={os.environ['CLFREQ_STATE_DIR']}\0".encode(), []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            words = (process / "cmdline").read_bytes().split(b"\0")
-            is_helper = len(words) > 2 and words[0] != b"/bin/sh" and words[0] != b"sh"
-            if (
-                is_helper
-                and f"clfreq.{module}.server".encode() in words[2]
-                and mark in (process / "environ").read_bytes()
-            ):
-                found.append(int(process.name))
-        except OSError:
-            continue
-    return found
+    return processes.helpers(module, os.environ["CLFREQ_STATE_DIR"])

@@ -5,21 +5,17 @@ Runs are judged by the kernels' own accounts, which depend little on what else t
 
 import os
 import platform
-import sys
 
 import pytest
 import support
-
-from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
-
-sys.path.append(str(support.ROOT / "benchmarks"))
-
 from closed_loop import accounts, loop
 from virtual import Truth, play
 from virtual.baselines import baselines, play_fixed
 from virtual.program import Burst, Gap, Loop, Program, lasting
 from virtual.shapes import call, looped
 from virtual.synthetic import COMPUTE, MEMORY, TABLE, WORLD
+
+from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
 
 pytestmark = [
     pytest.mark.alone,

@@ -1,17 +1,13 @@
 """A CUDA program sees what it would see bare: errors, look-ups, and drivers older or newer than the shim."""
 
 import json
-import sys
 
 import pytest
+from closed_loop.cuda import PTX, ROUTES, job
 from support import CLFREQ, ROOT, cuda_program, launch_counts, run, simulate_cuda, wrapped
 
 from clfreq.gpu.simulated_cuda import LIBRARY
 from clfreq.taps import routes
-
-sys.path.append(str(ROOT / "benchmarks"))
-
-from closed_loop.cuda import PTX, ROUTES, job
 
 pytestmark = pytest.mark.usefixtures("cuda_gpu")
 

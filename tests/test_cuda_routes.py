@@ -3,16 +3,12 @@
 import json
 import os
 import signal
-import sys
 
 import pytest
-from support import ROOT, cuda_curves, cuda_program, eventually, helpers, launch_counts, run, start, the_line
+from closed_loop.cuda import ROUTES, job, run_steadily
+from support import cuda_curves, cuda_program, eventually, helpers, launch_counts, run, start, the_line
 
 from clfreq.core.policy import BALANCED_SLOWDOWN
-
-sys.path.append(str(ROOT / "benchmarks"))
-
-from closed_loop.cuda import ROUTES, job, run_steadily
 
 pytestmark = pytest.mark.usefixtures("cuda_gpu")
 

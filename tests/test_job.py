@@ -2,12 +2,13 @@
 
 import gc
 import json
-import sys
 from collections import Counter
 from unittest.mock import Mock
 
 import pytest
-from support import ROOT
+from replay import governed
+from virtual import VirtualGpu
+from virtual.synthetic import MEMORY, WORLD
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.settings import VARIABLES
@@ -18,12 +19,6 @@ from clfreq.governor.measure import speeds
 from clfreq.governor.programs import Programs
 from clfreq.governor.summary import summarise
 from clfreq.wire import shim
-
-sys.path.append(str(ROOT / "benchmarks"))
-
-from replay import governed
-from virtual import VirtualGpu
-from virtual.synthetic import MEMORY, WORLD
 
 SOURCE = json.dumps({"k": dict(MEMORY.shares)}).encode()
 SLOW, FAST = Clocks(600, 1200), Clocks(1200, 1200)

@@ -113,6 +113,8 @@ class Bench:
             Stretch((0, queue), start_s, end_s, [count], is_run=True, given_s=given_s)
             for queue, count in enumerate(counts.items())
         ]
+        for stretch in stretches:
+            stretch.share_out()
         self.speeds.add(Span(start_s, end_s, seconds, stretches))
         spent = self.spent.setdefault(self.timeline.in_force, Spent())
         spent.busy_s, spent.gaps_s, self.now_s = spent.busy_s + seconds, spent.gaps_s + gap_s, end_s + gap_s

@@ -2,14 +2,10 @@
 
 import json
 import lzma
-import sys
 
 import pytest
-from support import ROOT
-
-sys.path.append(str(ROOT / "benchmarks"))
-
 from progress.analysis import analyse
+from support import ROOT
 
 SAMPLES = ROOT / "tests/samples/h200"
 

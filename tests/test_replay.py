@@ -1,14 +1,9 @@
 """The replay benchmark: its runs of the real governor, and its figures."""
 
 import json
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-
 from replay import show, suite
 from replay.figures import figures, promises
 from replay.results import FIRST, OTHER_LIMITS, POLICIES, RUNS, Result, Run

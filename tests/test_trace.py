@@ -3,19 +3,15 @@
 import json
 import os
 import socket
-import sys
 
 import pytest
+from replay import governed
 from support import CLFREQ, ROOT, TWO_DEVICES, program, run, simulate, wrapped
+from virtual import shapes
+from virtual.synthetic import MEMORY, WORLD
 
 from clfreq.core.policy import Policy
 from clfreq.governor import trace
-
-sys.path.append(str(ROOT / "benchmarks"))
-
-from replay import governed
-from virtual import shapes
-from virtual.synthetic import MEMORY, WORLD
 
 SAMPLE = ROOT / "tests/samples/trace-1.jsonl"
 INSTALL = "import clfreq; clfreq.install(policy='energy')"

@@ -3,21 +3,12 @@
 import itertools
 import json
 import math
-import sys
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from random import Random
 from statistics import fmean
 
 import pytest
-
-from clfreq.core import settings
-from clfreq.core.policy import Policy
-from clfreq.wire import shim as wire
-
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-
 from virtual import ShimRules, Truth, play, player, settings_for
 from virtual.baselines import Played, baselines, play_fixed
 from virtual.calculated import Calculated
@@ -25,6 +16,10 @@ from virtual.gpu import STALL_S
 from virtual.program import QUEUE_DEPTH, Burst, Call, Conditions, Gap, Loop, Program, Transfer, serial
 from virtual.shapes import SHAPES, call, looped
 from virtual.synthetic import COMPUTE, MEMORY, TABLE, WORLD
+
+from clfreq.core import settings
+from clfreq.core.policy import Policy
+from clfreq.wire import shim as wire
 
 LOW, LOWER = TABLE.nearest(1200), TABLE.nearest(600)  # COMPUTE takes 1.25 and 2.5 times as long
 STOCK_IDLE_W, ASLEEP_W = WORLD.idle_w[-1], WORLD.idle_w[0]
