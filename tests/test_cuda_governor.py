@@ -74,9 +74,9 @@ def test_a_gpu_without_gpm_gives_its_memory_utilisation(gpu):
 def test_the_counters_tell_kernels_without_source_apart():
     world, speed = replace(BARE, has_utilisations=True), {}
     for app in world.apps:
-        played = Played(loop(2, (app, 0.002), world=world), BALANCED)
-        (phase,) = played.run.governors[0].job.gpus["GPU-virtual"].loop.meter.workloads
-        speed[app.name] = phase.record.estimate.prior().speedup[len(TABLE.pairs) // 2]
+        played = Played(loop(3, (app, 0.7), world=world), BALANCED)
+        (kernel,) = played.run.governors[0].job.gpus["GPU-virtual"].loop.meter.workloads
+        speed[app.name] = kernel.record.estimate.prior().speedup[len(TABLE.pairs) // 2]
     assert speed["memory"] > 0.9 and speed["compute"] < 0.8
 
 
