@@ -31,12 +31,20 @@ _layers: dict[object, Values | None] = {"base": settings.resolve() if _is_govern
 _said: set[str] = set()
 
 
+def _is_strict() -> bool:
+    return settings.is_strict(os.environ.get("CLFREQ_STRICT", ""))
+
+
+def _say_once(line: str) -> None:
+    if line not in _said:
+        _said.add(line)
+        say(line)
+
+
 def _fail_open(error: Exception) -> None:
-    if settings.is_strict(os.environ.get("CLFREQ_STRICT", "")):
+    if _is_strict():
         raise ControlError(str(error))
-    if str(error) not in _said:
-        _said.add(str(error))
-        say(f"{error}; running on at stock clocks")
+    _say_once(f"{error}; running on at stock clocks")
 
 
 def _attach() -> None:
@@ -77,10 +85,12 @@ def _apply() -> None:
     except (InputError, ControlError) as error:
         _detach()
         return _fail_open(error)
-    try:
-        cuda.attach()
-    except ControlError as error:
-        _fail_open(error)
+    if obstacle := cuda.attach():
+        if _is_strict() and not sys.modules.get("pyopencl"):  # with it, there is still something to govern
+            _layers[next(reversed(_layers))] = None
+            _detach()
+            raise ControlError(obstacle)
+        _say_once(obstacle)
     _job = os.environ[jobs.VARIABLE] = jobs.of_family(startup.FAMILY, os.environ)
     script = os.environ.get("_CLFREQ_GOVERNOR") or spawn.governor_script(startup.armed_in)
     atexit.unregister(_end)

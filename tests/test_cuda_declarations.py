@@ -122,7 +122,7 @@ def test_the_shims_functions_and_their_versions(cc, rows, nvidias):
     symbols = dict(re.findall(r"CUresult (cu\w+) ?\(([^)]*)\)", theirs))
     versions = re.findall(r"PFN_(\w+)_v(\d+)\w*\)\(([^)]*)\)", theirs)
     hooked = rows(SHIM, ["HOOKED"], "name, base, version, hook, list, _", ["name", "list", "base", "version"])
-    called = rows(SHIM, ["CALLED", "CALLED_IF_THERE"], "name, list", ["name", "list"])
+    called = rows(SHIM, ["CALLED"], "name, list", ["name", "list"])
     assert len(hooked) > 30 and len(called) > 20
     for name, parameters, *_ in hooked + called:
         assert passed_as(parameters, ours) == passed_as(symbols[name], theirs), name

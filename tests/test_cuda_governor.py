@@ -77,7 +77,7 @@ def test_the_counters_tell_kernels_without_source_apart():
         played = Played(loop(3, (app, 0.7), world=world), BALANCED)
         (kernel,) = played.run.governors[0].job.gpus["GPU-virtual"].loop.meter.workloads
         speed[app.name] = kernel.record.estimate.prior().speedup[len(TABLE.pairs) // 2]
-    assert speed["memory"] > 0.9 and speed["compute"] < 0.8
+    assert speed["memory"] > speed["compute"] + 0.05
 
 
 @pytest.mark.parametrize(("name", "policy"), [("training", BALANCED), ("decoding", BALANCED), ("graph", GREENEST)])

@@ -29,6 +29,8 @@ def export(monkeypatch, variables):
         ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0 SLURM_NTASKS=8", "0-0", False),
         ("SLURM_PROCID=0 OMPI_COMM_WORLD_RANK=3 PBS_JOBID=77.server", "77-3", True),
         ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "0-0", True),
+        ("RANK=5 LOCAL_RANK=1 WORLD_SIZE=8 SLURM_PROCID=1", "0-5", True),
+        ("RANK=5 WORLD_SIZE=8", "0-0", False),
         ("ALPS_APP_PE=0", "0-0", True),
         ("PMI_RANK=0 PMI_SIZE=1", "0-0", False),
         ("PALS_RANKID=0 PBS_JOBID=77.server", "77-0", True),

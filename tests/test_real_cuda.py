@@ -44,6 +44,11 @@ def test_pytorch_is_seen_without_the_wrapper(start, variables):
     assert report["gpus"][0]["matched_by"] == "uuid"
 
 
+def test_install_does_not_start_cuda():
+    code = "import os, clfreq; clfreq.install(); os.environ['CUDA_VISIBLE_DEVICES'] = ''; import torch"
+    assert run(python(f"{code}; print(torch.cuda.is_available())")).stdout == "False\n"
+
+
 def test_an_install_that_comes_too_late_says_so():
     done = run(python(f"import torch, clfreq; torch.cuda.init(); clfreq.install()\n{WORK}"))
     assert "CUDA had started before" in the_line(done.stderr)

@@ -177,7 +177,7 @@ class GovernedGpu:
         self._configure()
 
     def couple(self) -> None:
-        """The job has another GPU."""
+        """The job has another GPU, here or on another node."""
         self._is_coupled = True
         self._configure()
 

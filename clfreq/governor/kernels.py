@@ -63,7 +63,9 @@ class Slot:
         kind = f"{self.program.digest[:24]} {self.name} {group}"
         profile = None if self.is_provisional else self.gpu.profiles.load(kind)
         is_cuda = self.first.api == "cuda"
-        facts = self.is_provisional, is_cuda, is_cuda and bool(COLLECTIVE.search(self.name))
+        if is_collective := is_cuda and bool(COLLECTIVE.search(self.name)):
+            self.gpu.couple()
+        facts = self.is_provisional, is_cuda, is_collective
         self.gpu.loop.post(Declared(self.process, self.first.id, self.name, kind, size, evidence, profile, *facts))
 
     def _evidence(self) -> Evidence:

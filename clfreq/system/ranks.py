@@ -1,4 +1,4 @@
-"""This process's place in a job of Slurm, Flux or an MPI launcher."""
+"""This process's place in a job of Slurm, Flux, an MPI launcher or torchrun."""
 
 import os
 import re
@@ -16,13 +16,18 @@ def _first(names: str, default: str = "") -> str:
     return next((number[0] for number in numbers if number), default)
 
 
+def _of_torchrun(name: str) -> str:
+    """Its names are too common to be trusted one by one."""
+    return _first(name) if all(map(_first, ("RANK", "LOCAL_RANK", "WORLD_SIZE"))) else ""
+
+
 def rank() -> int:
-    return int(_first(_RANKS, "0"))
+    return int(_of_torchrun("RANK") or _first(_RANKS, "0"))
 
 
 def _launchers_size() -> int:
     """Of the innermost launcher. One that names a rank but no size is taken to have started several."""
-    if named := _first("OMPI_COMM_WORLD_SIZE MV2_COMM_WORLD_SIZE PMI_SIZE"):
+    if named := _of_torchrun("WORLD_SIZE") or _first("OMPI_COMM_WORLD_SIZE MV2_COMM_WORLD_SIZE PMI_SIZE"):
         return int(named)
     if _first(_MAYBE_SIZELESS):
         return SEVERAL

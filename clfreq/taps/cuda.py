@@ -9,15 +9,17 @@ from clfreq.core.errors import ControlError
 from clfreq.system import spawn
 from clfreq.taps import jobs, shim
 
+_OBSTACLES = (  # by the shim's tap_attachment
+    None,
+    "CUDA had started before clfreq.install(), so it is not governed: install before its first use, or use clfreq run",
+    "this system does not let clfreq.install() intercept CUDA, so it is not governed: use clfreq run",
+)
 
-def attach() -> None:
-    """Does nothing on a machine with no driver. Raises ControlError if the program has started CUDA already."""
+
+def attach() -> str | None:
+    """Returns why CUDA's launches will not be seen. Does nothing on a machine with no driver."""
     attach_api = shim.controls().attach_api
-    if attach_api and not attach_api(b"cuda"):
-        raise ControlError(
-            "CUDA had started before clfreq.install(), so its launches cannot be seen: "
-            "install before the first use of the GPU, or use clfreq run"
-        )
+    return _OBSTACLES[attach_api(b"cuda") if attach_api else 0]
 
 
 def arm(family: str, folder: str) -> None:

@@ -24,7 +24,7 @@ class Controls(ctypes.Structure):
         ("adopt", CFUNCTYPE(None, c_void_p, c_char_p, c_size_t, c_char_p)),
         ("mute", CFUNCTYPE(None)),
         # These are null in the shim of a release that knows no CUDA.
-        ("attach_api", CFUNCTYPE(c_bool, c_char_p)),
+        ("attach_api", CFUNCTYPE(c_int, c_char_p)),
         ("arm", CFUNCTYPE(None, c_char_p, c_char_p)),
     )
 

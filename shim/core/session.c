@@ -143,7 +143,7 @@ static void after_fork(void) {
     if (session_is_on()) session_state = SESSION_WANTED;
 }
 
-/* Beginning. All but session_connect and session_configure are called with the lock held. */
+/* Beginning. The static functions are called with the lock held, but for those that register handlers. */
 
 /* pthread_atfork is linked in as a call to this, which musl lacks. Every musl program would then fail to load. */
 extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *library) __attribute__((weak));
@@ -156,10 +156,10 @@ static void register_fork_handler(void) {
     if (by_name) by_name(NULL, NULL, after_fork);
 }
 
+/* Without the lock: this takes the dynamic loader's, which a constructor that calls the driver holds. */
 static void register_handlers_once(void) {
-    static bool is_registered;
-    if (is_registered) return;
-    is_registered = true;
+    static _Atomic bool is_registered;
+    if (atomic_exchange(&is_registered, true)) return;
     atexit(at_exit);
     bool is_main_thread = syscall(SYS_gettid) == getpid();
     if (__cxa_thread_atexit_impl && is_main_thread) __cxa_thread_atexit_impl(before_exit_handlers, NULL, &lock);
@@ -167,7 +167,6 @@ static void register_handlers_once(void) {
 }
 
 static void connect_once(void) {
-    register_handlers_once();
     if (is_connected) return;
     say_note_standard_error();
     make_taps_forget(true);
@@ -207,6 +206,9 @@ bool session_connect(void) {
     int saved_errno = errno;
     take_lock();
     if (session_state == SESSION_UNDECIDED) decide_from_environment();
+    drop_lock();
+    if (session_state == SESSION_WANTED) register_handlers_once();
+    take_lock();
     if (session_state == SESSION_WANTED) {
         connect_once();
         announce_settings();
@@ -247,10 +249,10 @@ void session_arm(const char *new_job, const char *command) {
     drop_lock();
 }
 
-bool session_attach(const char *api) {
+tap_attachment session_attach(const char *api) {
     for (session_tap *tap = taps; tap; tap = tap->next)
         if (!strcmp(tap->api, api) && tap->attach && tap_is_wanted(tap)) return tap->attach();
-    return true;
+    return TAP_READY;
 }
 
 /* In between. */

@@ -2,6 +2,8 @@
 #pragma once
 #include <stdbool.h>
 
+typedef enum { TAP_READY, TAP_TOO_LATE, TAP_FORBIDDEN } tap_attachment;
+
 /* What the session tells each tap. */
 typedef struct session_tap {
     const char *api; /* its name in CLFREQ_APIS */
@@ -9,9 +11,8 @@ typedef struct session_tap {
      */
     void (*forget)(bool is_new_governor);
     void (*after_fork)(void); /* in the child */
-    /* For clfreq.install(), if the tap needs no help to get in. False if the API is in use already, out of its reach.
-     */
-    bool (*attach)(void);
+    /* For clfreq.install(), if the tap needs no help to get in. */
+    tap_attachment (*attach)(void);
 
     /* The session's own. */
     _Atomic enum { TAP_UNDECIDED, TAP_WANTED, TAP_UNWANTED } choice;
@@ -42,7 +43,7 @@ static inline bool session_turns_on(void) {
 /* For clfreq/taps/shim.py. Configuring is false for a failure under CLFREQ_STRICT=1. */
 bool session_configure(const char *job, const char *command, const char *policy, const char *slowdown,
                        const char *mode);
-bool session_attach(const char *api);                   /* see session_tap */
+tap_attachment session_attach(const char *api);         /* see session_tap */
 void session_arm(const char *job, const char *command); /* for when the first intercepted call turns the shim on */
 void session_pause(void);
 void session_end(bool for_good);

@@ -96,13 +96,15 @@ typedef struct {
     void *jit_options, void **jit_values, unsigned jit_count, void *options, void **values, unsigned count
 #define OPTION_ARGUMENTS jit_options, jit_values, jit_count, options, values, count
 
-#define TEARDOWNS(X) \
+#define LIFETIMES(X) \
     X(cuStreamDestroy, cuStreamDestroy, 3020, on_stream_destroy, (handle stream), (stream)) \
     X(cuStreamDestroy_v2, cuStreamDestroy, 11030, on_stream_destroy, (handle stream), (stream)) \
     X(cuCtxDestroy, cuCtxDestroy, 3020, on_context_destroy, (handle context), (context)) \
     X(cuCtxDestroy_v2, cuCtxDestroy, 11030, on_context_destroy, (handle context), (context)) \
     X(cuCtxDetach, cuCtxDetach, 11030, on_context_destroy, (handle context), (context)) \
     X(cuGreenCtxDestroy, cuGreenCtxDestroy, 12040, on_green_context_destroy, (handle green), (green)) \
+    X(cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, 11030, on_primary_retain, (handle * context, int device), \
+      (context, device)) \
     X(cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset, 10020, on_primary_reset, (int device), (device)) \
     X(cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxReset, 11030, on_primary_reset, (int device), (device)) \
     X(cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease, 10020, on_primary_release, (int device), (device)) \
@@ -115,11 +117,12 @@ typedef struct {
       (const char *name, void **found, int version, uint64_t flags, void *status), \
       (name, found, version, flags, status))
 
-#define ALL_BUT_LAUNCHES(X) GRAPHS(X) MODULES(X) TEARDOWNS(X) LOOK_UPS(X)
+#define ALL_BUT_LAUNCHES(X) GRAPHS(X) MODULES(X) LIFETIMES(X) LOOK_UPS(X)
 #define HOOKED(X) LAUNCHES(X, ) LAUNCHES(X, _ptsz) ALL_BUT_LAUNCHES(X)
 
-/* X(name, parameters): the calls that the shim makes. Every driver since CUDA 10.1 has these. */
+/* X(name, parameters): the calls that the shim makes. One that an older driver lacks gives CUDA_ERROR_NOT_FOUND. */
 #define CALLED(X) \
+    X(cuCtxFromGreenCtx, (handle *, handle green)) \
     X(cuCtxGetCurrent, (handle *)) \
     X(cuCtxGetDevice, (int *)) \
     X(cuCtxPopCurrent_v2, (handle *)) \
@@ -127,41 +130,35 @@ typedef struct {
     X(cuDeviceGetAttribute, (int *, int attribute, int device)) \
     X(cuDeviceGetName, (char *, int size, int device)) \
     X(cuDeviceGetUuid, (void *, int device)) \
+    X(cuDeviceGetUuid_v2, (void *, int device)) \
     X(cuDevicePrimaryCtxGetState, (int device, unsigned *flags, int *is_active)) \
-    X(cuDevicePrimaryCtxRetain, (handle *, int device)) \
     X(cuEventCreate, (handle *, unsigned flags)) \
     X(cuEventDestroy_v2, (handle)) \
     X(cuEventElapsedTime, (float *ms, handle from, handle to)) \
     X(cuEventQuery, (handle)) \
     X(cuEventRecord, (handle event, handle stream)) \
+    X(cuFuncGetModule, (handle *, handle f)) \
+    X(cuFuncGetName, (const char **, handle f)) \
+    X(cuFuncGetParamInfo, (handle f, size_t index, size_t *offset, size_t *size)) \
     X(cuGraphChildGraphNodeGetGraph, (handle node, handle *)) \
     X(cuGraphGetNodes, (handle graph, handle *, size_t *count)) \
     X(cuGraphKernelNodeGetParams, (handle node, kernel_node *)) \
+    X(cuGraphKernelNodeGetParams_v2, (handle node, kernel_node *)) \
     X(cuGraphNodeGetType, (handle node, int *)) \
+    X(cuKernelGetLibrary, (handle *, handle kernel)) \
+    X(cuKernelGetName, (const char **, handle kernel)) \
+    X(cuKernelGetParamInfo, (handle kernel, size_t index, size_t *offset, size_t *size)) \
     X(cuStreamGetCtx, (handle stream, handle *)) \
     X(cuStreamIsCapturing, (handle stream, int *status)) \
     X(cuThreadExchangeStreamCaptureMode, (int *))
 
-/* Those that only later drivers have. */
-#define CALLED_IF_THERE(X) \
-    X(cuCtxFromGreenCtx, (handle *, handle green)) \
-    X(cuDeviceGetUuid_v2, (void *, int device)) \
-    X(cuFuncGetModule, (handle *, handle f)) \
-    X(cuFuncGetName, (const char **, handle f)) \
-    X(cuFuncGetParamInfo, (handle f, size_t index, size_t *offset, size_t *size)) \
-    X(cuGraphKernelNodeGetParams_v2, (handle node, kernel_node *)) \
-    X(cuKernelGetLibrary, (handle *, handle kernel)) \
-    X(cuKernelGetName, (const char **, handle kernel)) \
-    X(cuKernelGetParamInfo, (handle kernel, size_t index, size_t *offset, size_t *size))
-
 #define AS_HOOKED_TYPE(name, base, version, hook, parameters, arguments) typedef int(*name##_call) parameters;
 HOOKED(AS_HOOKED_TYPE)
 
-/* The driver's own functions, or NULL. */
+/* The driver's own functions. A hooked one that it lacks is NULL. */
 #define AS_HOOKED_FIELD(name, base, version, hook, parameters, arguments) name##_call name;
 #define AS_CALLED_FIELD(name, parameters) int(*name) parameters;
 typedef struct {
     HOOKED(AS_HOOKED_FIELD)
     CALLED(AS_CALLED_FIELD)
-    CALLED_IF_THERE(AS_CALLED_FIELD)
 } cuda;

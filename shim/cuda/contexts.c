@@ -7,8 +7,8 @@
 enum { MAX_DEVICES = 256, UUID_BYTES = 16 };
 
 static records contexts = {.size = sizeof(context_record)};
-static pthread_rwlock_t ending = PTHREAD_RWLOCK_INITIALIZER;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of the spare timers, and of new lives */
+static pthread_mutex_t primary_locks[MAX_DEVICES];       /* of their references, so that the last release can be told */
 static _Atomic bool is_announced[MAX_DEVICES];
 
 /* Devices. */
@@ -21,7 +21,7 @@ static int attribute(int device, int which) {
 /* Under MIG the first call gives the whole GPU's UUID, and the second the instance's. */
 static void add_identity(int device, text *message) {
     unsigned char uuid[UUID_BYTES], of_instance[UUID_BYTES];
-    bool has_uuid = !driver.cuDeviceGetUuid(uuid, device);
+    bool has_uuid = !driver.cuDeviceGetUuid(uuid, device) || !driver.cuDeviceGetUuid_v2(uuid, device);
     if (has_uuid) {
         text_add_string(message, ",\"uuid\":\"");
         for (int i = 0; i < UUID_BYTES; i++) text_print(message, "%02x", uuid[i]);
@@ -29,7 +29,7 @@ static void add_identity(int device, text *message) {
     }
     text_print(message, ",\"pci\":\"%04x:%02x:%02x\"", attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
                attribute(device, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID), attribute(device, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID));
-    bool has_both = has_uuid && driver.cuDeviceGetUuid_v2 && !driver.cuDeviceGetUuid_v2(of_instance, device);
+    bool has_both = has_uuid && !driver.cuDeviceGetUuid_v2(of_instance, device);
     if (has_both && memcmp(uuid, of_instance, UUID_BYTES))
         text_add_string(message, ",\"shared_by\":\"MIG\"");
     else if (attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED))
@@ -78,9 +78,10 @@ context_ref know_context(handle context) {
 }
 
 entry context_enter(context_ref c, visit *v) {
-    if (pthread_rwlock_tryrdlock(&ending)) return BUSY;
+    v->ending = &c.record->ending;
+    if (pthread_rwlock_tryrdlock(v->ending)) return BUSY;
     if (!context_lives(c) || driver.cuCtxPushCurrent_v2(c.record->base.object)) {
-        pthread_rwlock_unlock(&ending);
+        pthread_rwlock_unlock(v->ending);
         return ENDED;
     }
     v->capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -91,7 +92,7 @@ entry context_enter(context_ref c, visit *v) {
 void context_leave(visit *v) {
     driver.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
     driver.cuCtxPopCurrent_v2(&(handle){NULL});
-    pthread_rwlock_unlock(&ending);
+    pthread_rwlock_unlock(v->ending);
 }
 
 /* Timers. They are used again, and destroyed only with their context. */
@@ -114,12 +115,12 @@ static timer *make_timer(context_ref c) {
 }
 
 timer *timer_take(context_ref c) {
-    if (pthread_rwlock_tryrdlock(&ending)) return NULL;
+    if (pthread_rwlock_tryrdlock(&c.record->ending)) return NULL;
     pthread_mutex_lock(&lock);
     timer *t = context_lives(c) ? c.record->spare_timers : NULL;
     if (t) c.record->spare_timers = t->next;
     pthread_mutex_unlock(&lock);
-    pthread_rwlock_unlock(&ending);
+    pthread_rwlock_unlock(&c.record->ending);
     return t ?: make_timer(c);
 }
 
@@ -134,41 +135,54 @@ void timer_give_back(timer *t) {
     pthread_mutex_unlock(&lock);
 }
 
-/* The end of a context. */
+/* The end of a context. These take NULL for one that the shim has never used. */
 
-/* What is over by now is reported while its events can still be asked. */
-static void before_end(handle context) {
-    if (watches_open && record_find(&contexts, context)) watcher_sweep();
-    pthread_rwlock_wrlock(&ending);
+static context_record *before_end(handle context) {
+    context_record *c = record_find(&contexts, context);
+    if (c) pthread_rwlock_wrlock(&c->ending);
+    return c;
 }
 
-static void after_end(handle context, bool has_ended) {
-    context_record *c = has_ended ? record_find(&contexts, context) : NULL;
-    if (c) {
+/* What is over by now is reported while its events can still be asked. */
+static context_record *before_sure_end(handle context) {
+    if (watches_open && record_find(&contexts, context)) watcher_sweep();
+    return before_end(context);
+}
+
+static void after_end(context_record *c, bool has_ended) {
+    if (has_ended) kernels_doubt();
+    if (c && has_ended) {
         pthread_mutex_lock(&lock);
         c->life = 0;
         for (timer *t; (t = c->spare_timers); free(t)) c->spare_timers = t->next;
         pthread_mutex_unlock(&lock);
     }
-    if (has_ended) kernels_doubt();
-    pthread_rwlock_unlock(&ending);
+    if (c) pthread_rwlock_unlock(&c->ending);
 }
 
 /* With a sticky error the call fails, and may have destroyed the context all the same. */
 int on_context_destroy(cuCtxDestroy_call destroy, handle context) {
-    before_end(context);
+    context_record *c = before_sure_end(context);
     int status = destroy(context);
-    after_end(context, true);
+    after_end(c, true);
     return status;
 }
 
 int on_green_context_destroy(cuGreenCtxDestroy_call destroy, handle green) {
     handle context = NULL;
-    if (green && driver.cuCtxFromGreenCtx) driver.cuCtxFromGreenCtx(&context, green);
-    before_end(context);
+    if (green) driver.cuCtxFromGreenCtx(&context, green);
+    context_record *c = before_sure_end(context);
     int status = destroy(green);
-    after_end(context, true);
+    after_end(c, true);
     return status;
+}
+
+/* Primary contexts. */
+
+static pthread_mutex_t *lock_primary(int device) {
+    pthread_mutex_t *primary_lock = &primary_locks[(unsigned)device % MAX_DEVICES];
+    pthread_mutex_lock(primary_lock);
+    return primary_lock;
 }
 
 static bool is_primary_active(int device) {
@@ -185,24 +199,35 @@ static handle primary_context(int device) {
     return context;
 }
 
+int on_primary_retain(cuDevicePrimaryCtxRetain_call retain, handle *context, int device) {
+    pthread_mutex_t *held = lock_primary(device);
+    int status = retain(context, device);
+    pthread_mutex_unlock(held);
+    return status;
+}
+
 int on_primary_reset(cuDevicePrimaryCtxReset_call reset, int device) {
-    handle context = primary_context(device);
-    before_end(context);
+    pthread_mutex_t *held = lock_primary(device);
+    context_record *c = before_sure_end(primary_context(device));
     int status = reset(device);
-    after_end(context, true);
+    after_end(c, true);
+    pthread_mutex_unlock(held);
     return status;
 }
 
 /* Only the last release ends it. Some programs make one after every launch, so none waits for the watcher. */
 int on_primary_release(cuDevicePrimaryCtxRelease_call release, int device) {
-    handle context = primary_context(device);
-    pthread_rwlock_wrlock(&ending);
+    pthread_mutex_t *held = lock_primary(device);
+    context_record *c = before_end(primary_context(device));
     int status = release(device);
-    after_end(context, !is_primary_active(device));
+    after_end(c, !is_primary_active(device));
+    pthread_mutex_unlock(held);
     return status;
 }
 
+/* No context lives on in a child, and a lock's holder may not have. */
 void contexts_after_fork(void) {
-    pthread_rwlock_init(&ending, NULL);
+    records_clear(&contexts);
     pthread_mutex_init(&lock, NULL);
+    for (int i = 0; i < MAX_DEVICES; i++) pthread_mutex_init(&primary_locks[i], NULL);
 }

@@ -3,12 +3,19 @@
 #include "tap.h"
 
 cuda driver;
-_Atomic bool driver_is_known;
-bool driver_is_complete;
+void *_Atomic driver_library;
+
+static int absent(void) { return CUDA_ERROR_NOT_FOUND; }
 
 static void *function_of(void *library, const char *name) {
     void *found = next_dlsym(library, name);
     return is_ours(found) ? NULL : found;
+}
+
+/* The toolkit's stub has every function, and each is an error. A program may close it and go on to the real one. */
+static bool is_a_driver(void *library) {
+    int (*get_version)(int *) = function_of(library, "cuDriverGetVersion");
+    return function_of(library, "cuInit") && function_of(library, "cuDeviceGet") && !(get_version && get_version(&(int){0}));
 }
 
 static void *original_named(const char *wanted) {
@@ -19,55 +26,34 @@ static void *original_named(const char *wanted) {
     return NULL;
 }
 
-/* A driver that calls its own functions by name would come back to the shim, and a launch would count twice. */
-static void bind_to_itself(void) {
-    Dl_info around;
-    if (driver.cuLaunchKernel && dladdr(driver.cuLaunchKernel, &around))
-        redirect_imports(around.dli_fname, original_named);
-}
-
 /* No lock is held through the look-ups: a constructor that calls CUDA holds the dynamic loader's own. */
-static bool adopt(void *library) {
+static void adopt(const char *path) {
     static pthread_mutex_t adopting = PTHREAD_MUTEX_INITIALIZER;
-    if (!function_of(library, "cuInit")) return false;
+    void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+    if (!library) return;
+    if (!is_a_driver(library)) {
+        dlclose(library);
+        return;
+    }
     cuda found;
-    bool is_complete = true;
 #define FIND_HOOKED(name, base, version, hook, parameters, arguments) found.name = function_of(library, #name);
-#define FIND_CALLED(name, parameters) is_complete &= (found.name = function_of(library, #name)) != NULL;
-#define FIND_IF_THERE(name, parameters) found.name = function_of(library, #name);
+#define FIND_CALLED(name, parameters) found.name = function_of(library, #name) ?: (void *)absent;
     HOOKED(FIND_HOOKED)
     CALLED(FIND_CALLED)
-    CALLED_IF_THERE(FIND_IF_THERE)
     pthread_mutex_lock(&adopting);
-    if (!driver_is_known) {
+    if (!driver_library) {
         driver = found;
-        driver_is_complete = is_complete;
-        driver_is_known = true;
+        driver_library = library;
     }
     pthread_mutex_unlock(&adopting);
-    bind_to_itself();
-    return true;
+
+    /* A driver that calls its own functions by name would come back to the shim, and a launch would count twice. */
+    if (driver_library == library) redirect_imports(path, original_named);
 }
 
-static bool adopt_loaded(const char *path) {
-    void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-    if (library && adopt(library)) return true;
-    if (library) dlclose(library);
-    return false;
-}
-
-/* A driver that came by dlopen, or with a library that did, is out of RTLD_NEXT's sight. */
-bool driver_find(void) {
-    if (driver_is_known) return true;
-    bool is_found = adopt(RTLD_NEXT) || adopt_loaded(DRIVER_FILE);
-    dlerror(); /* the application must not find our failed look-ups there */
-    return is_found;
-}
-
-bool driver_find_around(void *function) {
+bool driver_find(void *function) {
     Dl_info around;
-    if (driver_is_known) return true;
-    bool is_found = dladdr(function, &around) && adopt_loaded(around.dli_fname);
-    dlerror();
-    return is_found;
+    if (!driver_library) adopt(DRIVER_FILE);
+    if (!driver_library && function && dladdr(function, &around)) adopt(around.dli_fname);
+    return driver_library;
 }

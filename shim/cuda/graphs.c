@@ -1,5 +1,5 @@
 /* A graph's launch is one unit of work. It is known by its kernels and their sizes, so that it is the same graph in the
- * next run. An update keeps a graph's shape, and so its identity. */
+ * next run. It keeps its identity through updates, which a decoder makes at every step as its sizes creep up. */
 #include "tap.h"
 
 enum { MAX_DEPTH = 16 }; /* of graphs within graphs */
@@ -13,9 +13,8 @@ typedef struct {
 
 static void add_kernel(contents *all, handle node) {
     kernel_node n = {0};
-    __auto_type get = driver.cuGraphKernelNodeGetParams_v2 ?: driver.cuGraphKernelNodeGetParams;
     all->kernel_count++;
-    if (get(node, &n)) return;
+    if (driver.cuGraphKernelNodeGetParams_v2(node, &n) && driver.cuGraphKernelNodeGetParams(node, &n)) return;
     const kernel_record *k = know_function(n.function ?: n.kernel);
     size_t threads = 1;
     for (int i = 0; i < 3; i++) threads *= (size_t)n.grid[i] * n.block[i];

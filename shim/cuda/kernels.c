@@ -25,12 +25,16 @@ static void note_module(handle module, uint64_t program) {
 }
 
 static int loaded(int status, const handle *module, const void *image) {
-    if (status == CUDA_SUCCESS) note_module(*module, session_turns_on() ? image_announce(image) : 0);
+    if (status) return status;
+    session_turns_on(); /* if not, the module still needs its id, for when the shim is turned on */
+    note_module(*module, image_announce(image));
     return status;
 }
 
 static int loaded_file(int status, const handle *module, const char *path) {
-    if (status == CUDA_SUCCESS) note_module(*module, session_turns_on() ? image_announce_file(path) : 0);
+    if (status) return status;
+    session_turns_on();
+    note_module(*module, image_announce_file(path));
     return status;
 }
 
@@ -110,8 +114,8 @@ static const char *ask_name(handle f, bool is_of_library, handle *module) {
     int (*get_name)(const char **, handle) = is_of_library ? driver.cuKernelGetName : driver.cuFuncGetName;
     int (*get_module)(handle *, handle) = is_of_library ? driver.cuKernelGetLibrary : driver.cuFuncGetModule;
     const char *name;
-    if (!get_name || get_name(&name, f)) return NULL;
-    if (!get_module || get_module(module, f)) *module = NULL;
+    if (get_name(&name, f)) return NULL;
+    if (get_module(module, f)) *module = NULL;
     return name;
 }
 
@@ -120,7 +124,7 @@ static const char *ask_name(handle f, bool is_of_library, handle *module) {
 static unsigned ask_parameter_sizes(handle f, bool is_of_library, unsigned char bytes[static MAX_ARGUMENTS]) {
     __auto_type ask = is_of_library ? driver.cuKernelGetParamInfo : driver.cuFuncGetParamInfo;
     unsigned count = 0;
-    for (size_t offset, size; ask && count < MAX_ARGUMENTS && !ask(f, count, &offset, &size); count++)
+    for (size_t offset, size; count < MAX_ARGUMENTS && !ask(f, count, &offset, &size); count++)
         bytes[count] = size == sizeof(uint32_t) || size == sizeof(uint64_t) ? size : 0;
     return count;
 }

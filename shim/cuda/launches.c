@@ -29,10 +29,11 @@ static void describe_graph(const launch_shape *shape, text *message) {
     slot_describe(message, API_CUDA, g->identity, name, NULL);
 }
 
-/* A launch into a capturing stream runs nothing. Nor does one for which even this question is an error. */
+/* A launch into a capturing stream runs nothing. Nor does one for which even this question is an error, unless the
+ * driver knows no capture. */
 static bool runs_now(handle stream) {
-    int status;
-    return !driver.cuStreamIsCapturing(stream, &status) && status == CU_STREAM_CAPTURE_STATUS_NONE;
+    int status, error = driver.cuStreamIsCapturing(stream, &status);
+    return error ? error == CUDA_ERROR_NOT_FOUND : status == CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 /* False for a launch that is only to be passed on. */

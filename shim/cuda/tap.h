@@ -34,12 +34,11 @@ void *look_up_in_cuda(void *library, const char *name);
 
 /* driver.c */
 extern cuda driver;
-extern _Atomic bool driver_is_known; /* until then, `driver` is empty */
-extern bool driver_is_complete;      /* it has all of CALLED. Otherwise every call is only passed on */
+extern void *_Atomic driver_library; /* until there is one, `driver` is empty */
 
-/* The first driver that is found stays the driver, and stays loaded. Each returns whether there is one. */
-bool driver_find(void);                  /* among the libraries that are loaded */
-bool driver_find_around(void *function); /* the library that this is in */
+/* Among the libraries that are loaded: by its name, or else the one that has this function. The first that is found
+ * stays the driver, and stays loaded. */
+bool driver_find(void *function);
 
 /* kernels.c */
 typedef struct {
@@ -85,6 +84,7 @@ typedef struct timer {
 struct context_record {
     record base;
     _Atomic uint64_t life; /* never the same twice; zero once it has ended */
+    pthread_rwlock_t ending;
     int device;
     timer *spare_timers;
 };
@@ -95,6 +95,7 @@ uint64_t announce_device(int device); /* returns its id, after telling the gover
 
 /* Between these, a context that lives is this thread's current one, cannot end, and no call disturbs a capture. */
 typedef struct {
+    pthread_rwlock_t *ending;
     int capture_mode;
 } visit;
 typedef enum { ENTERED, BUSY, ENDED } entry;
