@@ -17,7 +17,7 @@ from cuda_programs import parts  # noqa: E402
 
 PROGRAMS = ("training", "compiled", "decoding", "graph", "jax", "cupy", "streams", "launches", "paced")
 PARTS = ("counts", "progress", "cost", "phases", "governor")
-COSTED, BUSIEST = ("training", "decoding", "graph", "launches"), ("decoding", "paced")
+COSTED, BUSIEST = ("training", "decoding", "graph", "launches"), ("decoding", "launches", "paced")
 
 
 def _measure(program: str, args: argparse.Namespace, scratch: Path) -> None:

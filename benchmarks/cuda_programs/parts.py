@@ -18,7 +18,7 @@ from clfreq.governor.rerun import Rerun
 from cuda_programs.running import Kernel, Running, Steps
 
 WARM_STEPS, COUNTED_STEPS = 5, 20
-TURN_S, TURNS = 0.15, 8  # for each of two processes, which take turns
+TURN_S, TURNS = 0.3, 8  # for each of two processes, which take turns at going first
 SETTLE_S, STEADY_S = 2.5, 8.0
 PHASE_S, SHORTEST_PHASE_S = 5.0, 0.5
 
@@ -88,8 +88,9 @@ def cost(program: str, scratch: Path, pairs: int) -> None:
         for running in pair:
             running.steps(WARM_STEPS)
     for pair in both:
-        number = max(len(_for(running, TURN_S).times_s) for running in pair)
-        turns = [[running.steps(number) for running in pair] for _ in range(TURNS)]
+        _for(pair[1], SETTLE_S)
+        number = len(_for(pair[0], TURN_S).times_s)
+        turns = [[running.steps(number) for running in pair[::way]][::way] for way in (1, -1) * (TURNS // 2)]
         end = 1 if program == "launches" else 2  # the host's time for a bare launch, and otherwise the whole step's
         times_s = [[median(step[end] - step[0] for step in steps.times_s) for steps in turn] for turn in turns]
         ratios.append(median(governed_s / bare_s for bare_s, governed_s in times_s))

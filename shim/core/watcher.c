@@ -16,7 +16,7 @@ enum { QUIET_PER_PAUSE = 64 };   /* polls slow down while nothing changes, which
 enum { SWEEP_CHECK_NS = 100000, SWEEP_CHECKS = 10000, STOP_PATIENCE_S = 2 }; /* with a watcher that a driver blocks */
 
 /* Waking a thread can take 100 us, and a launch that is over by then would seem to take no time. So in a stream of
- * short launches, the watcher keeps to its grid until the next sample is overdue. */
+ * short launches, the watcher keeps to its grid until the next sample is overdue, unless the driver times them. */
 enum { LINGER_NS = 2 * WATCH_EVERY_NS };
 
 /* The open watches of one queue, oldest first. */
@@ -140,7 +140,7 @@ static void finish(watch *w, const sweep *s, outcome result, bool has_more) {
         end_ns = w->start_ns + exact_ns;
     else if (exact_ns)
         w->start_ns = end_ns - exact_ns;
-    if (w->bag_size) linger_until_ns = s->now + LINGER_NS;
+    if (w->bag_size && !exact_ns) linger_until_ns = s->now + LINGER_NS;
     slot_note_duration(w->slot, end_ns - w->start_ns);
     report_end(w, end_ns, result == SUCCEEDED, has_more);
 }

@@ -172,16 +172,15 @@ class Speeds:
         """Returns the size of a step in the workload's speed, if there was one."""
         self._until_s, self._busy_s = span.end_s, self._busy_s + span.busy_s
         splits = [self._timeline.split(stretch.start_s, stretch.end_s) for stretch in span.stretches]
-        new_s = sum(self._weigh(stretch, parts) for stretch, parts in zip(span.stretches, splits, strict=True))
+        weighed = [self._weigh(stretch, parts) for stretch, parts in zip(span.stretches, splits, strict=True)]
+        new_s = sum(guessed_s for _, guessed_s in weighed)
         if new_s > NEW_WORK * span.busy_s and self.launches.work_s:
             self.interrupt()
             if new_s > MOSTLY_NEW * span.busy_s:  # the unit of work has changed, by a factor that is only guessed
                 for gauge in (self.launches, *self.progress.values()):
                     gauge.restart()
             return 0.0
-        for stretch, parts in zip(span.stretches, splits, strict=True):
-            weight_s = sum([number * self.weights[launch].each_s for launch, number in stretch.counts])
-            work = Work(sum([number for _, number in stretch.counts]), weight_s)
+        for stretch, parts, (work, _) in zip(span.stretches, splits, weighed, strict=True):
             self._time(stretch, parts, work)
             self._follow(stretch, parts, work)
             self.overlapped_s += stretch.given_s
@@ -216,10 +215,10 @@ class Speeds:
         for launch, number in stretch.counts:
             gauge.counts[launch] = gauge.counts.get(launch, 0) + number
 
-    def _weigh(self, stretch: Stretch, parts: list[Part]) -> float:
-        """Counts its launches, and gives new ones a weight. Returns the time of those whose weight is a guess."""
+    def _weigh(self, stretch: Stretch, parts: list[Part]) -> tuple[Work, float]:
+        """Counts its launches, and gives new ones a weight. Returns their work, and the time of those that are new."""
         speed, is_measured = self._speed(parts)
-        guessed_s = 0.0
+        launches, weight_s, guessed_s = 0, 0.0, 0.0
         for launch, number, seconds in stretch.shares:
             weight = self.weights.get(launch)
             if not weight:
@@ -233,7 +232,9 @@ class Speeds:
                 weight = self.weights[launch] = Weight(each_s)
             weight.count += number
             weight.total_s += seconds * speed
-        return guessed_s
+            launches += number
+            weight_s += number * weight.each_s
+        return Work(launches, weight_s), guessed_s
 
     def _speed(self, parts: list[Part]) -> tuple[float, bool]:
         """The mean over some time, and whether it was measured. Stock's stands in for a speed that is barely known."""
