@@ -6,6 +6,7 @@ import heapq
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -209,7 +210,9 @@ class Governor:
         self._naps_until_s = self.machine.now_s() + self.job.nap_s
 
     def send(self, answer: shim.Answer, rest: object = "") -> None:
-        if answer is not shim.Answer.GO:
+        if answer is shim.Answer.SAY:  # the job goes on, as a live one does
+            warnings.warn(f"the governor said: {rest}", stacklevel=1)
+        elif answer is not shim.Answer.GO:
             raise RuntimeError(f"the governor answered {answer.value} {rest}")
 
     def report(self) -> dict[str, Any]:
