@@ -38,6 +38,18 @@ def test_time_saved_up_before_a_pause_is_not_spent_after_it():
     assert outcome.ends_s[1] - outcome.starts_s[1] < 5 * 1.05 + 0.1
 
 
+def test_other_work_after_a_pause_does_not_begin_at_the_last_works_clocks():
+    cells = [Burst([lasting([shapes.call(app, 0.04)], 3)], host_s=2) for app in (MEMORY, COMPUTE, MEMORY, COMPUTE)]
+    played = Played(Program(WORLD, [cells]), BALANCED)
+    starts_s = played.run.outcome.starts_s
+
+    def lowest_mhz(cell):
+        soon = [clocks for at_s, clocks in played.history if clocks and 0 <= at_s - starts_s[cell] < 0.15]
+        return min((clocks.core_mhz for clocks in soon), default=WORLD.table.stock.core_mhz)
+
+    assert lowest_mhz(2) < 1150 < min(lowest_mhz(1), lowest_mhz(3))
+
+
 def test_brief_bursts_do_not_each_overdraw_the_limit():
     saving_up = Burst([lasting([shapes.call(MEMORY, 0.1)], 20)])
     brief = Burst([lasting([shapes.call(COMPUTE, 0.01)], 0.6)], host_s=2)

@@ -58,7 +58,8 @@ class Energy:
         self.is_counted = first.energy_j is not None  # whether the counter serves
         self.is_disputed = False
         self._name, self._note = name, note
-        self._most_w = IMPOSSIBLE * (limit_w or HIGHEST_LIMIT_W)
+        self._limit_w = limit_w or HIGHEST_LIMIT_W
+        self._most_w = IMPOSSIBLE * self._limit_w
         self._first_j = self._last_j = first.energy_j or 0.0
         self._moved = self._latest = first  # the reading that showed the last move, and the latest one
         self._sampled_s = first.ended_s
@@ -113,7 +114,7 @@ class Energy:
     def _end_check(self) -> None:
         check, self._check = self._check, _Check(self._moved)
         disagrees = not self.is_disputed and check.disagrees(self._moved.ended_s)
-        if disagrees and (self._is_suspect or check.has_leapt(self._moved.ended_s, self._most_w / IMPOSSIBLE)):
+        if disagrees and (self._is_suspect or check.has_leapt(self._moved.ended_s, self._limit_w)):
             self.is_disputed = True
             counted_w = check.counted_j / (self._moved.ended_s - check.first.ended_s)
             readings = f"its counter gives {counted_w:.0f} W, and its power sensor {self._power_w:.0f} W"

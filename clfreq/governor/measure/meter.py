@@ -79,6 +79,7 @@ class Meter:
         self._kinds: dict[str, Kind] = {}  # the latest last
         self._bookings: list[Booking] = []
         self._latest: Workload | None = None  # whose span closed last
+        self._awaits_first_span = False  # after a pause, which any work may follow
         self._booked: tuple[Record, Clocks] | None = None  # last
         self._booked_until_s = self._resumed_s = -math.inf
         self._held_s = 0.0  # at gates, in the gap that is to be booked next
@@ -199,6 +200,7 @@ class Meter:
         gap_s = self._queues.idle_s(at_s)
         if gap_s > PAUSE_S:
             self._bookings.append(Paused())
+            self._awaits_first_span, self._latest = True, None
         if gap_s > FLUSH_AFTER_S:
             self._resumed_s = at_s
 
@@ -217,7 +219,9 @@ class Meter:
                 self._book(self._latest, span)
             else:
                 self.phases.add(span)
-                self._latest = self.phases.current
+                if not self._awaits_first_span or self.phases.is_in_line:
+                    self._latest = self.phases.current
+            self._awaits_first_span &= self._latest is None
         self.idle_s = self._queues.idle_s(now_s)
         if must_flush or self.idle_s > FLUSH_AFTER_S:
             self.phases.flush()

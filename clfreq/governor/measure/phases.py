@@ -85,6 +85,13 @@ class Phases:
         """Whether a launch of this kind is more of the latest work, and that is in line with the phase."""
         return self._view_distance < DRIFTED and kind.key in self._last_view
 
+    @property
+    def is_in_line(self) -> bool:
+        """Whether the work that is held back is of the current phase, however little of it there is."""
+        if not (self.current and self._held):
+            return bool(self.current)
+        return _distance(self._view(), _shares(self.current.mix)) < CHANGED
+
     def add(self, span: Span) -> None:
         held = self._held
         held.append(span)
