@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_PAIRS = 1024, MAX_PROCESSES = 8, MAX_LOADS = 8, FIRST_PCI_BUS = 0x10, LOG_LENGTH = 4096 };
+enum { MAX_PAIRS = 1000, MAX_PROCESSES = 8, MAX_LOADS = 8, FIRST_PCI_BUS = 0x10, LOG_LENGTH = 4096 };
 static const double COUNTER_PERIOD_S = 0.1, IDLE_SHARE = 0.2;
 
 typedef struct {
@@ -34,12 +34,12 @@ typedef struct {
     /* What it is. */
     char name[64], uuid[48];
     unsigned architecture, default_core_mhz, default_mem_mhz, boost_mhz, pair_count, pairs[MAX_PAIRS][2];
+    load loads[MAX_LOADS]; /* what the simulated CUDA driver runs on it */
     double limit_w;
     /* How it misbehaves. */
     unsigned no_permission, lost, mig, ignores_application_clocks, cap_mhz, refusal;
-    char refused[232]; /* calls that answer `refusal`, each between spaces */
-    /* What the simulated CUDA driver runs on it. */
-    load loads[MAX_LOADS];
+    char refused[424]; /* calls that answer `refusal`, each between spaces */
+    /* More of the simulated CUDA driver's. */
     double busy_s, busy_j;  /* the truth about all the time in which a kernel ran */
     unsigned follows_loads; /* from the first load on, it idles without one */
     unsigned mps;

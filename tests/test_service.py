@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -18,7 +19,8 @@ from support import CLFREQ, ROOT, eventually, run
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
 from clfreq.governor.host import is_stopped
-from clfreq.gpu import open_gpus
+from clfreq.gpu import open_gpus, simulated_cuda
+from clfreq.gpu.simulated import Simulation
 from clfreq.keeper.client import KeeperClient
 from clfreq.keeper.porters import THREADS_PER_USER
 from clfreq.keeper.state_folder import SERVICE_MARK, SOCKET
@@ -330,6 +332,22 @@ def test_jobs_share_a_gpu_and_a_user_sees_the_leases(serve):
             eventually(lambda: service.gpus[0].core_mhz == 900)
             os.kill(slow_pid, signal.SIGCONT)
             assert slow.wait() == 0 and service.is_as_found()
+
+
+@needs_root
+def test_a_users_cuda_job_gets_its_clocks_from_the_service(serve):
+    service, folder, (python, _, variables) = serve(), scratch(), public()
+    for file in (simulated_cuda.LIBRARY, *ROOT.glob("tests/native/cuda_*")):
+        shutil.copy(file, folder)
+    library = folder / simulated_cuda.LIBRARY.name
+    variables = variables | simulated_cuda.variables(Simulation(A100, service.state), {}, library)
+    code = (
+        "from cuda_driver import *; context = Context(); context.launch('spin', 20000, times=100); print(context.ran())"
+    )
+    command = [*as_user(), python, "-m", "clfreq", "run", "--", python, "-c", code]
+    done = run(command, cwd=folder, CLFREQ_CLOCKS="900", **variables)
+    assert (done.stdout, done.stderr) == ("100\n", "")
+    assert 900 in [call.second for call in service.gpus[0].calls()]
 
 
 @needs_root

@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from clfreq.core.errors import InputError
-from clfreq.governor import host
+from clfreq.governor import host, patience
 from clfreq.governor.connection import Connection
 from clfreq.governor.job import Deferred, Job
 from clfreq.governor.machine import ThisMachine
 from clfreq.governor.process import Process
-from clfreq.governor.programs import AnalysisThread, Program, Programs
+from clfreq.governor.programs import AnalysisThread, Programs
 from clfreq.governor.summary import summarise
 from clfreq.keeper.callers import Caller
 from clfreq.reports import Report
@@ -36,10 +36,6 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1.0
 LOOK_EVERY_S = 0.5  # for processes that are stopped; one counts as that at the second look
-LAST_ANALYSES_S = 2.0  # that the end of a job waits for
-REPORTS_ANALYSES_S = 5.0  # the same, where a report or a saved binary needs them
-MODULES_S = 1.0  # that a report waits for the features of CUDA kernels
-FEW_ANALYSES = 4  # so few of those are waited for however long they take
 SAVE_EVERY_S = 60.0
 DRAIN_READS = 100  # of each process; one that lives on may never fall silent
 _IS_INIT = (
@@ -200,7 +196,7 @@ class Server:
         elif first in (hello.REPORT, hello.FINISH):
             self._listening.add(connection)
             self._drain()
-            is_analysed = self._all_analyses() if first == hello.REPORT else self._last_analyses()
+            is_analysed = patience.for_a_report(self._job) if first == hello.REPORT else self._last_analyses()
             self._once(None, is_analysed, partial(self._answer, connection, first == hello.FINISH))
         else:
             if first:
@@ -251,34 +247,8 @@ class Server:
 
     # The end.
 
-    def _launched_and_pending(self) -> set[Program]:
-        return {slot.program for slot in self._job.slots if slot.program.is_pending}
-
-    def _awaits_modules(self, since_s: float) -> bool:
-        return self._job.programs.modules.is_busy and time.monotonic() - since_s < MODULES_S
-
-    def _all_analyses(self) -> Callable[[], bool]:
-        """A test of whether every program that has been launched so far is analysed."""
-        launched, began_s = self._launched_and_pending(), time.monotonic()
-        return lambda: launched.isdisjoint(self._job.programs.pending) and not self._awaits_modules(began_s)
-
     def _last_analyses(self) -> Callable[[], bool]:
-        """A test of whether those that are pending now have been waited for long enough."""
-        pending, launched = self._job.programs.pending, self._launched_and_pending()
-        needed = {program for program in pending if program.saved_as or (self._report_name and program in launched)}
-        began_s = time.monotonic()
-        if needed:
-            log.info("the end waits for %d analyses", len(needed))
-
-        def is_over() -> bool:
-            waited_s, left = time.monotonic() - began_s, len(needed & pending)
-            if left and (left <= FEW_ANALYSES or waited_s < REPORTS_ANALYSES_S):
-                return False
-            if self._report_name and self._awaits_modules(began_s):
-                return False
-            return waited_s >= LAST_ANALYSES_S or launched.isdisjoint(pending)
-
-        return is_over
+        return patience.at_the_end(self._job, bool(self._report_name))
 
     def _once(self, process: Process | None, is_analysed: Callable[[], bool], act: Callable[[], None]) -> None:
         """And once the clocks are as the job now wants them."""
@@ -313,7 +283,7 @@ class Server:
             self._job.save_profiles(wait=True)
         self._machine.collect()
         if self._report_name:
-            if left := len(self._launched_and_pending()):
+            if left := len(patience.launched_and_pending(self._job)):
                 self._job.notices.note(f"the report lacks the analysis of {left} programs, which would hold up the end")
             report = Report(summary or self._summary())
             try:

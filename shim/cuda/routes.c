@@ -89,7 +89,7 @@ static void *next_named(const char *name) {
 #define AS_EXPORT(name, base, version, hook, parameters, arguments) \
     EXPORT int name parameters { \
         static _Atomic(name##_call) next; \
-        name##_call call = next ?: next_named(#name); \
+        name##_call call = next ?: (name##_call)next_named(#name); \
         if (!next && driver_library) next = call; \
         return call ? call arguments : CUDA_ERROR_NOT_FOUND; \
     }
