@@ -8,7 +8,7 @@ from clfreq.governor.measure.comparison import Comparer, Signal, Spent
 from clfreq.governor.measure.launches import Kind, Launch
 from clfreq.governor.measure.queues import Span, Stretch
 from clfreq.governor.measure.rates import Rates, Reading
-from clfreq.governor.measure.speeds import LAUNCH_NOISE, Speeds
+from clfreq.governor.measure.speeds import LAUNCH_NOISE, PROGRESS_NOISE, Speeds
 from clfreq.governor.measure.timeline import Timeline
 from clfreq.model.evidence import Evidence
 
@@ -165,3 +165,12 @@ def test_launches_compare_with_stock_through_a_setting_that_memory_utilisation_h
         bench.switch(setting)
         bench.run({kernel: 1}, seconds)
     assert bench.compare(LOW).wall_time.value == pytest.approx(1.3, rel=0.01)
+
+
+def test_a_step_in_progress_that_comes_with_a_setting_is_that_settings():
+    """Its first visit was too brief for a backlog to build up, and looked as fast as stock."""
+    reader = Reader()
+    reader.rates = Rates(PROGRESS_NOISE, 32)
+    for setting, rate, times in ((STOCK, 1.0, 10), (LOW, 1.0, 1), (STOCK, 1.0, 10), (LOW, 0.86, 5)):
+        reader.read(setting, rate, times)
+    assert reader.time(LOW) == pytest.approx(1 / 0.86, abs=0.01)

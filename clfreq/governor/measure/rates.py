@@ -8,7 +8,7 @@ is learned: how noisy a program is changes the errors, and never which readings 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class Noise:
     least: float
     holds_s: float  # the time in which the level drifts by as much as the error of the mean over that time
     tolerance: float  # a smaller step is followed as drift
+    starts_late: bool = False  # whether a rate's first readings can hide what it is, as when a backlog builds up
 
 
 class Reading(NamedTuple):
@@ -64,6 +65,7 @@ class Rates:
         self._unproven: set[Hashable] = set()  # new since an older rate last showed that the level holds
         self._mean, self._covariance = np.zeros(0), np.zeros((0, 0))
         self._read_s = -math.inf
+        self._usual: Hashable = None  # the main rate of the last reading that was taken in, and unmixed
         self._squares = self._readings = 0.0  # for the scatter
         self._least_variance = 0.0
 
@@ -82,8 +84,11 @@ class Rates:
             return 0.0
         suspect, self.suspect = self.suspect, None
         if suspect and surprise * self._surprise(suspect) > 0:
-            self.forget_level(reading.seconds)
-            self._forget_unproven(reading.seconds)
+            if self._noise.starts_late and self._usual != suspect.main == reading.main:
+                self._forget({reading.main}, reading.seconds)  # it came with the change, so the ratio was wrong
+            else:
+                self.forget_level(reading.seconds)
+                self._forget(self._unproven, reading.seconds)
             self._update(reading)
             return surprise
         if is_proven and not surprise:
@@ -105,9 +110,9 @@ class Rates:
     def forget_level(self, reading_s: float) -> None:
         self._covariance += np.outer(self._mean, self._mean) * (UNKNOWN_VARIANCE / reading_s)
 
-    def _forget_unproven(self, reading_s: float) -> None:
+    def _forget(self, keys: Iterable[Hashable], reading_s: float) -> None:
         """A new rate may have been read before a step or after it, or its own first readings were the odd ones."""
-        for key in self._unproven:
+        for key in keys:
             place = self._places[key]
             self._covariance[place, place] += self._mean[place] ** 2 * UNKNOWN_VARIANCE / reading_s
 
@@ -127,6 +132,8 @@ class Rates:
             if key not in self._places:
                 self._admit(key, reading)
         self._credit(reading)
+        if len(reading.shares) == 1:
+            self._usual = reading.main
         row = np.zeros(len(self._mean))
         for key, share in reading.shares.items():
             row[self._places[key]] = share
