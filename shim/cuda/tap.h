@@ -11,7 +11,7 @@
  *   kernels    the same for each kernel, and the sizes of its parameters
  *   images     a module's identity and its PTX
  *   driver     the driver's own functions
- *   dlsym      the dynamic loader's look-up, with the shim in front of it
+ *   dlsym      the dynamic loader's look-up, with the shim in front of it; the names of hooks go up to `routes`
  *
  * Whatever the driver says to one of the shim's own calls, the application's call is passed on as it came. */
 #pragma once

@@ -1,6 +1,7 @@
 """All that a device loop is told. A trace stores these, so their names and fields are a stored format.
 
-So are the fields of ``Evidence``, and those of ``Settings`` in their order: a new one goes last, with a default.
+So are the fields of ``Evidence``, and those of ``Settings`` and ``Utilisation`` in their order: a new one goes last,
+with a default.
 """
 
 from __future__ import annotations
