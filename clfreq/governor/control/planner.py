@@ -54,7 +54,8 @@ class Planner:
     def _is_stock_on_its_way(self, turn: Turn, history: PlanHistory) -> bool:
         """Readings come late, and so does a switch. Stock is left once those still to come will complete it."""
         record, timeline = turn.lead.record, self._meter.timeline
-        if history.stock_due_s is None and turn.feedback is Feedback.PROMPT and record.speeds.timed_s(STOCK):
+        has_begun = STOCK in record.spent and record.speeds.timed_s(STOCK)
+        if history.stock_due_s is None and turn.feedback is Feedback.PROMPT and has_begun:
             to_come_s = self._meter.phases.held_back_s + timeline.switch_s
             at_stock_s = record.spent[STOCK].busy_s / turn.members[turn.lead] + to_come_s
             if timeline.asked == STOCK and at_stock_s >= tuning.STOCK_TRIALS * turn.lead.trial_s:
