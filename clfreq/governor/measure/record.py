@@ -314,7 +314,8 @@ class Record:
 
     def learned(self) -> Learned | None:
         """None if there is too little to be of use to another run."""
-        if not (self.remembered or self.has_measured(STOCK)):
+        is_compared = any(one.wall_time.error < USABLE_ERROR for one in self.measured.values())
+        if not (self.remembered or is_compared or self.has_measured(STOCK)):
             return None
         stock_w, one = self.stock_w, Ratio(1, 0)
         cells = [Cell.of(STOCK, self._seconds_at(STOCK), one, stock_w, self.reached_mhz.get(STOCK))]
