@@ -27,7 +27,7 @@ from clfreq.governor.measure.profile import Profile
 from clfreq.governor.profiles import Stored
 from clfreq.governor.summary import summarise
 from clfreq.gpu import Capabilities, Sample, Utilisation
-from clfreq.gpu.nvidia_counters import MEMORY_LAG_S
+from clfreq.gpu.base import MEMORY_LAG_S
 from clfreq.keeper.client import Grant
 from clfreq.model.library import Model
 from clfreq.wire import shim

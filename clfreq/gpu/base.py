@@ -17,6 +17,7 @@ Snapshot = Mapping[str, Any]
 # Writes the GPU's entry in the journal, or removes it for None. Raises ControlError, after which nothing may be set.
 SaveSnapshot = Callable[[Snapshot | None], None]
 CoreRange = tuple[int, int]  # the lowest and the highest core clock, in MHz
+MEMORY_LAG_S = 0.42  # a GPU's memory utilisation shows a change after this long
 
 
 class ErrorKind(str, Enum):

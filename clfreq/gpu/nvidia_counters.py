@@ -8,13 +8,12 @@ from typing import Any
 
 import pynvml
 
-from clfreq.gpu.base import Utilisation
+from clfreq.gpu.base import MEMORY_LAG_S, Utilisation
 from clfreq.gpu.nvml import NvmlDevice
 
 GPM_METRICS = {"busy": 1, "sm_util": 2, "dram_util": 10, "fp64_util": 11, "fp32_util": 12}  # nvmlGpmMetricId_t
 SHORTEST_WINDOW_S = 0.11  # GPM wants more than 0.1 s between two samples
-MEMORY_LAG_S = 0.42  # NVML's figure shows a change after this long
-MEMORY_OVER_DRAM = 1.28  # it counts the time in which memory was in use, and not the bytes; measured on an H200
+MEMORY_OVER_DRAM = 1.28  # NVML counts the time in which memory was in use, and not the bytes; measured on an H200
 
 
 class Counters:

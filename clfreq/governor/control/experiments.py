@@ -15,9 +15,9 @@ from clfreq.governor.control.decision import Reason
 from clfreq.governor.control.turns import Feedback, Turn
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.comparison import Comparison, Signal
-from clfreq.governor.measure.meter import MEMORY_LAG_S
 from clfreq.governor.measure.record import LONGEST_TRIAL_S
 from clfreq.governor.measure.timeline import Timeline
+from clfreq.gpu.base import MEMORY_LAG_S
 from clfreq.model.curve import Floats, Mask, grid
 
 LOGISTIC_SCALE = 0.55  # of a logistic distribution with a standard deviation of one

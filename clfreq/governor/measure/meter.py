@@ -20,12 +20,12 @@ from clfreq.governor.measure.savings import Savings, stock_power_w
 from clfreq.governor.measure.timeline import STALL_S, Timeline
 from clfreq.governor.measure.turn_history import TurnHistory
 from clfreq.governor.measure.workload import Workload
+from clfreq.gpu.base import MEMORY_LAG_S
 
 PAUSE_S = 0.98  # a longer gap is a pause: a second, less what late polls can take from one
 FLUSH_AFTER_S = 2 * LATENCY_S  # of idling
 BUSY_AFTER_S = 0.01  # by then a GPU has left its idle clock
 STEADY_S, STEADY_PERIODS = 1.0, 4  # after this long without a change, the counter is read at every fourth move
-MEMORY_LAG_S = 0.42  # NVML's utilisation shows a change after this long
 LEAST_MEMORY_UTILISATION = 0.08
 IDLE_SHARE = 0.4  # of the busy power, where no gap has been measured
 YOUNG_S = 2.0  # of a record's work
