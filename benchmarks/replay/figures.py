@@ -8,7 +8,8 @@ from typing import Any
 
 from virtual.shapes import BASIC_SHAPES
 
-from replay.results import POINT, POLICIES, Result
+from replay.results import FIRST, POINT, POLICIES, Result
+from replay.suite import PEER_GROUPS
 
 Figures = dict[str, Any]
 Summarise = Callable[[Sequence[Result]], Figures]
@@ -68,6 +69,31 @@ def promises(results: Sequence[Result]) -> Figures:
     }
 
 
+def _against_peer(results: Sequence[Result]) -> Figures:
+    """Of one kind of GEEPAFS. A ratio is of the mean savings."""
+    runs, peers = [one.runs[FIRST] for one in results], [one.rivals[one.request.name] for one in results]
+    saving, peer_saving = fmean(run.saving for run in runs), fmean(peer.saving for peer in peers)
+    oracle = fmean(result.oracle or 0.0 for result in results)
+    return {
+        "runs": len(results),
+        "peer_saving": peer_saving,
+        "peer_slowdown": fmean(peer.slowdown for peer in peers),
+        "saving": saving,
+        "slowdown": fmean(run.slowdown for run in runs),
+        "ratio": saving / peer_saving if peer_saving > 0 else None,
+        "oracle_ratio": oracle / peer_saving if peer_saving > 0 else None,
+        "over_cap": sum(run.is_over_limit for run in runs),
+    }
+
+
+def _against_peers(results: Sequence[Result]) -> Figures:
+    return _groups(results, _by_request, _against_peer)
+
+
+def _by_steadiness(result: Result) -> str:
+    return next(group for group, names in PEER_GROUPS.items() if result.shape in names)
+
+
 def _by_request(result: Result) -> str:
     return result.request.name
 
@@ -88,7 +114,7 @@ def _savings_by_switch(results: Sequence[Result]) -> dict[str, Figures]:
 def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
     """From the results by part. What was not run is left out."""
     streams, lookahead = results.get("streams", []), results.get("lookahead", [])
-    cuda = results.get("cuda", [])
+    cuda, peer = results.get("cuda", []), results.get("peer", [])
     compared = [result for result in streams if result.request in POLICIES]
     basic = [result for result in compared if result.shape in BASIC_SHAPES]
     found = {
@@ -101,9 +127,28 @@ def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
         "promises": {**_groups(streams, _by_request, promises), "all": promises(streams)} if streams else {},
         "promises_by_shape": _groups(streams, _by_shape, promises),
         "single_launch": savings(results.get("single", [])),
+        "peer": _groups(peer, _by_steadiness, _against_peers),
+        "peer_by_shape": _groups(peer, _by_shape, _against_peers),
+        "peer_by_gpu": _groups(peer, lambda result: f"{_by_steadiness(result)}, {result.gpu}", _against_peers),
         "cuda": savings(cuda),
         "cuda_streams": {**_groups(cuda, _by_shape, savings), **_savings_by_switch(cuda)},
         "cuda_promises": _groups(cuda, _by_request, promises),
         "lookahead": {**_savings_by_switch(lookahead), **_groups(lookahead, _by_shape, savings)},
     }
     return {name: some for name, some in found.items() if some}
+
+
+def _combined(key: str, values: Sequence[Any]) -> Any:
+    if not (values := [value for value in values if value is not None]):
+        return None
+    if isinstance(values[0], dict):
+        keys = dict.fromkeys(key for value in values for key in value)
+        return {key: _combined(key, [value.get(key) for value in values]) for key in keys}
+    if key.startswith(("worst_", "least_")):
+        return max(values) if key.startswith("worst_") else min(values)
+    return sum(values) if isinstance(values[0], int) else fmean(values)
+
+
+def over_seeds(by_seed: Mapping[str, Figures]) -> Figures:
+    """The mean of each figure. Counts are summed, and extremes are those of any seed."""
+    return {**(_combined("", list(by_seed.values())) or {}), "by_seed": dict(by_seed)}

@@ -12,6 +12,7 @@ from virtual.outcome import Score
 from clfreq.core.policy import Policy
 
 FIRST, SECOND = RUNS = ("first run", "second run")
+GEEPAFS = {"geepafs": False, "geepafs, exact": True}  # whether its readings are exact
 POINT = 0.01
 
 
@@ -104,5 +105,6 @@ class Result:
         policy, fixed = self.request.policy, self.rivals.get("fixed")
         asked = {"policy": policy.name, "limit": policy.cap, "limit_on": self.request.limit_on}
         possible = {"oracle_saving": self.oracle, "fixed_saving": fixed.saving if fixed else None}
+        rivals = {name: score._asdict() for name, score in self.rivals.items()}
         for name, run in self.runs.items():
-            yield {**program, **asked, "run": name, **asdict(run), **possible}
+            yield {**program, **asked, "run": name, **asdict(run), **possible, "rivals": rivals}

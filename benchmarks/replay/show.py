@@ -9,23 +9,14 @@ from rich.console import Console
 from rich.table import Table
 
 from clfreq.system.extras import need
+from replay import page
 from replay.figures import Figures
+from replay.page import LABELS, NAMES, percent
 from replay.results import POLICIES, RUNS
 from replay.suite import LOOKAHEADS
 
-LABELS = {
-    "paper": "Paper's model at every launch",
-    "utilisation": "Following utilisation",
-    "fixed": "Best fixed clock, in hindsight",
-    "first run": "clfreq, first run",
-    "second run": "clfreq, second run",
-    "oracle": "Oracle",
-}
-NAMES = [request.name for request in POLICIES]
-
-
-def _percent(value: float | None, digits: int = 1) -> str:
-    return "" if value is None else f"{value:.{digits}%}"
+PLOTTED = [name for name in LABELS if name != "paper"]
+OFTEN = 0.01  # of the runs; the plot says so where this many break the limit
 
 
 def _table(title: str, *columns: str) -> Table:
@@ -35,13 +26,20 @@ def _table(title: str, *columns: str) -> Table:
     return table
 
 
+def _from_rows(rows: page.Rows) -> Table:
+    table = _table(*rows[0])
+    for row in rows[1:]:
+        table.add_row(*row)
+    return table
+
+
 def _contenders(title: str, summary: Figures) -> Table:
     table = _table(title, "Saving", "Of the oracle's", "Slowdown", "Worst", "Over 1% more energy", "Over the limit + 1")
     for policy in NAMES:
         for name in (name for name in LABELS if name in summary[policy]):
             one, runs = summary[policy][name], summary[policy]["runs"]
-            shares = _percent(one["saving"]), _percent(one["share"])
-            slowdowns = _percent(one.get("slowdown")), _percent(one.get("worst_slowdown"))
+            shares = percent(one["saving"]), percent(one["share"])
+            slowdowns = percent(one.get("slowdown")), percent(one.get("worst_slowdown"))
             counts = [f"{one[key]} of {runs}" if key in one else "" for key in ("wasted", "over_cap")]
             table.add_row(f"{policy}: {LABELS[name]}", *shares, *slowdowns, *counts[: 1 + (policy == "balanced")])
     return table
@@ -53,8 +51,8 @@ def _groups(groups: dict[str, Figures]) -> Table:
     for label, summary in groups.items():
         cells = []
         for policy in NAMES:
-            cells.append(_percent(summary[policy]["oracle"]["saving"]))
-            cells += [_percent(summary[policy][name]["share"], 0) for name in ("fixed", *RUNS)]
+            cells.append(percent(summary[policy]["oracle"]["saving"]))
+            cells += [percent(summary[policy][name]["share"], 0) for name in ("fixed", *RUNS)]
         counts = [sum(summary[policy][run][key] for policy in NAMES for run in RUNS) for key in ("wasted", "over_cap")]
         table.add_row(label, *cells, *map(str, counts))
     return table
@@ -80,7 +78,7 @@ def _promises(title: str, groups: dict[str, Figures]) -> Table:
     }
     table = _table(title, "Runs", *columns.values())
     for label, one in groups.items():
-        table.add_row(label, str(one["runs"]), *(_percent(one[key]) for key in columns))
+        table.add_row(label, str(one["runs"]), *(percent(one[key]) for key in columns))
     return table
 
 
@@ -99,6 +97,8 @@ def tables(figures: Figures) -> None:
         console.print(_promises("Limit and report, by shape", figures["promises_by_shape"]))
     if "lookahead" in figures:
         console.print(_lookaheads(figures["lookahead"]))
+    for key in (key for key in ("peer", "peer_by_shape", "peer_by_gpu") if key in figures):
+        console.print(_from_rows(page.peer(figures[key])))
     if "cuda" in figures:
         console.print(_contenders("Replayed, CUDA programs", figures["cuda"]))
         console.print(_groups(figures["cuda_streams"]))
@@ -108,32 +108,40 @@ def tables(figures: Figures) -> None:
             f"2 ms kernels for 10 s: {cost['mean_switches']:.0f} switches, {cost['most_switches']} at most (replayed); "
             f"{cost['core_share']:.2%} of a core (measured)."
         )
+    if len(rows := page.seeds(figures)) > 1:
+        console.print(_from_rows(rows))
+
+
+def _note(name: str, one: Figures, runs: int) -> str:
+    """A saving means little without the slowdown that paid for it."""
+    note = f"{one['saving']:.1%}".replace("-", "−")
+    if name != "oracle":
+        note += f", {one['slowdown']:.1%} slower"
+    if one.get("over_cap", 0) >= OFTEN * runs:
+        note += f"\n{one['over_cap'] / runs:.0%} of runs over the limit"
+    return note
 
 
 def plot(figures: Figures, path: Path) -> None:
-    """Bars of the mean saving. One that would run off to the left is cut, and says so."""
-    figure = need("matplotlib.figure").Figure(figsize=(10, 3.7), layout="constrained")
-    panels = figure.subplots(1, len(NAMES), sharex=True, sharey=True)
-    contenders = [name for name in LABELS if name in figures["all"][NAMES[0]]]
-    top = 100 * max(figures["all"][policy]["oracle"]["saving"] for policy in NAMES)
+    """Bars of the mean saving."""
+    figure = need("matplotlib.figure").Figure(figsize=(10, 4.0), layout="constrained")
+    panels, summary = figure.subplots(1, len(NAMES), sharex=True, sharey=True), figures["all"]
+    savings = [100 * summary[policy][name]["saving"] for policy in NAMES for name in PLOTTED]
+    runs, top = summary[NAMES[0]]["runs"], max(savings)
     for axes, policy in zip(panels, (request.policy for request in POLICIES), strict=True):
-        for row, name in enumerate(contenders):
-            one = figures["all"][policy.name][name]
+        for row, name in enumerate(PLOTTED):
+            one = summary[policy.name][name]
             saving, colour = 100 * one["saving"], "#1b7f4b" if name in RUNS else "0.35" if name == "oracle" else "0.72"
-            axes.barh(
-                row, max(saving, -0.2 * top), 0.66, color=colour, hatch="//" * (saving < -0.2 * top), edgecolor="w"
-            )
-            note = f"{saving:.1f}%".replace("-", "−") + (" (bar cut)" if saving < -0.2 * top else "")
-            note += f", {one['share']:.0%} of the oracle" if name in RUNS else ""
-            axes.text(max(saving, 0) + 0.02 * top, row, note, va="center", fontsize=9)
+            axes.barh(row, saving, 0.66, color=colour)
+            axes.text(max(saving, 0) + 0.02 * top, row, _note(name, one, runs), va="center", fontsize=9)
         limit = "no limit on slowdown" if policy.cap is None else f"at most {policy.cap:.0%} slower"
         axes.set_title(f"{policy.name}: {limit}", fontsize=10, loc="left")
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set(xlim=(-0.22 * top, 1.75 * top), xlabel="Mean energy saved against stock clocks, %")
+        axes.set(xlim=(min(0, *savings), 1.5 * top), xlabel="Mean energy saved against stock clocks, %")
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(left=False)
-    panels[0].set_yticks(range(len(contenders)), [LABELS[name] for name in contenders])
+    panels[0].set_yticks(range(len(PLOTTED)), [LABELS[name] for name in PLOTTED])
     panels[0].invert_yaxis()
-    runs, gpus = figures["all"][NAMES[0]]["runs"], len(figures["gpus"])
-    figure.suptitle(f"Replay, not a live measurement: {runs} launch streams over measured sweeps of {gpus} GPUs")
+    gpus = len(figures["gpus"])
+    figure.suptitle(f"Replay, not a live measurement: {runs:,} launch streams over measured sweeps of {gpus} GPUs")
     figure.savefig(path, dpi=130)

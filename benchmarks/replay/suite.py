@@ -12,16 +12,18 @@ from random import Random
 from statistics import fmean
 
 from virtual import Program, Truth, cuda, play, shapes
-from virtual.baselines import Utilisation, baselines
+from virtual.baselines import baselines, play_single_clock, single_clock
 from virtual.calculated import Calculated
-from virtual.outcome import Score
+from virtual.geepafs import play_geepafs
+from virtual.outcome import Outcome, Score
 from virtual.world import App, World
 
+from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
 from replay import governed
-from replay.results import FIRST, OTHER_LIMITS, POLICIES, SECOND, Request, Result, Run
+from replay.results import FIRST, GEEPAFS, OTHER_LIMITS, POLICIES, SECOND, Request, Result, Run
 
-PARTS = ("streams", "limits", "single", "lookahead", "cuda", "cost")
-SECONDS = 60.0
+PARTS = ("streams", "limits", "single", "lookahead", "peer", "cuda", "cost")
+SECONDS, PEER_SECONDS = 60.0, 25.0
 SWITCHES_S = (0.005, 0.05, 0.2)
 SECOND_SEED = 1_000_003  # added for a second run, which has other noise
 STREAMS_PER_PROGRAM = 3
@@ -31,6 +33,11 @@ CHANGING: dict[str, shapes.Shape] = {
     "steady phases": partial(shapes.phases, jitter=0.01, longest_s=4),
     "uneven phases": partial(shapes.phases, longest_s=4),
 }
+PEER_GROUPS = {
+    "steady": ("one long kernel", "short kernels", "alternating, 2 ms"),  # any 0.2 s are like any other
+    "phased": ("alternating, long", "phases", "size change", "twelve applications"),
+}
+GROUPS = {"basic": tuple(shapes.BASIC_SHAPES), "all": tuple(shapes.SHAPES), **PEER_GROUPS}
 
 
 @dataclass(frozen=True)
@@ -46,9 +53,12 @@ class Job:
     seconds: float
     requests: Sequence[Request] = POLICIES
     traces: Path | None = None  # a folder
+    site_apps: Sequence[App] = ()  # all on this kind of GPU, for which one clock is chosen
 
     def results(self) -> list[Result]:
         bench = _Bench(self)
+        if self.part == "peer":
+            return [bench.against(name) for name in GEEPAFS]
         return [bench.result(request) for request in self.requests]
 
 
@@ -60,7 +70,6 @@ class _Bench:
         self._program: Program = job.shape(job.world, Random(job.seed), job.seconds)
         self._stock = {job.seed: play(self._program, job.switch_s, job.seed, None)}
         self._baselines = baselines(self._program, job.switch_s)
-        self._utilisation: Score | None = None
 
     def _truth(self, run: governed.Governed, seed: int) -> Truth:
         if seed not in self._stock:
@@ -80,25 +89,39 @@ class _Bench:
                 made[SECOND] = run(job.seed + SECOND_SEED, profiles=first.profiles), job.seed + SECOND_SEED
         return {name: Run.of(self._truth(one, seed), one.reports, request) for name, (one, seed) in made.items()}
 
+    def _score(self, outcome: Outcome) -> Score:
+        truth = Truth(outcome, self._stock[self._job.seed])
+        return Score(truth.saving, truth.slowdown)
+
+    def _geepafs(self, name: str, limit: float | None) -> Score:
+        return self._score(play_geepafs(self._program, limit, self._job.switch_s, self._job.seed, GEEPAFS[name]))
+
     def _rivals(self, request: Request) -> dict[str, Score]:
         """The paper's model waits at each launch, which has a meaning only where commands run one after another."""
         job, rivals = self._job, {}
         if request in POLICIES and job.part != "lookahead":
             if isinstance(self._baselines, Calculated):
                 rivals["paper"] = self._baselines.paper(request.policy)
-            if self._utilisation is None:
-                truth = Truth(play(self._program, job.switch_s, job.seed, Utilisation), self._stock[job.seed])
-                self._utilisation = Score(truth.saving, truth.slowdown)
-            rivals["utilisation"] = self._utilisation
+            clocks = single_clock(job.world.table, job.site_apps or job.world.apps, request.policy.cap)
+            rivals["single clock"] = self._score(play_single_clock(self._program, clocks, job.seed))
+            rivals.update({name: self._geepafs(name, request.policy.cap) for name in GEEPAFS})
         if request.limit_on == "wall":
             rivals["fixed"] = self._baselines.fixed(request.policy)
         return rivals
 
+    def against(self, name: str) -> Result:
+        """GEEPAFS runs first, under the default limit. The slowdown that it really caused is then clfreq's limit."""
+        score = self._geepafs(name, BALANCED_SLOWDOWN)
+        return self._result(Request(name, Policy("balanced", max(score.slowdown, 0.0))), {name: score})
+
     def result(self, request: Request) -> Result:
+        return self._result(request, self._rivals(request))
+
+    def _result(self, request: Request, rivals: dict[str, Score]) -> Result:
         job = self._job
         oracle = self._baselines.oracle(request.policy) if request.limit_on == "wall" else None
         has_shares = all(app.shares for app in job.world.apps)
-        runs, rivals = self._runs(request), self._rivals(request)
+        runs = self._runs(request)
         return Result(job.name, job.world.name, has_shares, job.switch_s, job.seed, request, runs, rivals, oracle)
 
 
@@ -112,11 +135,17 @@ def _with_mixes(worlds: Sequence[World], random: Random) -> list[World]:
     return [replace(world, apps=[lent(app) for app in world.apps]) for world in worlds]
 
 
+def _with_sites(found: Sequence[Job], worlds: Sequence[World]) -> list[Job]:
+    """The worlds of one GPU share its table."""
+    apps = {one.table: [app for world in worlds if world.table is one.table for app in world.apps] for one in worlds}
+    return [replace(job, site_apps=apps[job.world.table]) for job in found]
+
+
 def jobs(
     worlds: Sequence[World],
     seed: int,
     is_quick: bool = False,
-    seconds: float = SECONDS,
+    seconds: float | None = None,
     parts: Collection[str] = PARTS,
     names: Collection[str] = tuple(shapes.SHAPES),
 ) -> list[Job]:
@@ -124,6 +153,7 @@ def jobs(
 
     A job is the same whichever parts and shapes are chosen beside it.
     """
+    seconds, peer_seconds = seconds or SECONDS, seconds or PEER_SECONDS
     draw = partial(Random(seed).randrange, 1 << 30)
     requests = POLICIES * ("streams" in parts) + OTHER_LIMITS * ("limits" in parts)
     found = []
@@ -136,7 +166,15 @@ def jobs(
     for i, (name, shape) in enumerate(CHANGING.items()):
         for j, world in enumerate(_with_mixes(worlds, Random(seed))[: 1 if is_quick else None]):
             found.append(Job("lookahead", name, shape, world, SWITCHES_S[1 + (i + j) % 2], draw(), seconds))
-    return [job for job in found if (requests and job.name in names if job.part == "streams" else job.part in parts)]
+    for i, name in enumerate(name for group in PEER_GROUPS.values() for name in group):
+        for j, world in enumerate([worlds[i % len(worlds)]] if is_quick else worlds):
+            found.append(Job("peer", name, shapes.SHAPES[name], world, SWITCHES_S[(i + j) % 3], draw(), peer_seconds))
+
+    def is_chosen(job: Job) -> bool:
+        is_of_a_part = bool(requests) if job.part == "streams" else job.part in parts
+        return is_of_a_part and (job.name in names or job.part not in ("streams", "peer"))
+
+    return _with_sites([job for job in found if is_chosen(job)], worlds)
 
 
 def cuda_jobs(worlds: Sequence[World], seed: int, is_quick: bool = False, seconds: float = SECONDS) -> list[Job]:
@@ -146,7 +184,7 @@ def cuda_jobs(worlds: Sequence[World], seed: int, is_quick: bool = False, second
     for i, world in enumerate(world for world in worlds for _ in range(STREAMS_PER_PROGRAM)):
         name, switch_s = names[(i + seed) % len(names)], SWITCHES_S[i % len(SWITCHES_S)]
         found.append(Job("cuda", name, partial(cuda.stream, name), world, switch_s, draw(), seconds))
-    return found[: len(names) if is_quick else None]
+    return _with_sites(found[: len(names) if is_quick else None], worlds)
 
 
 def cost(worlds: Sequence[World], seed: int) -> dict[str, float]:

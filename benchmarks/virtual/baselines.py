@@ -1,49 +1,49 @@
-"""What a governor is compared with: the best fixed clock, an oracle, and a governor that follows utilisation."""
+"""What a governor is compared with: one clock for all programs, the best fixed clock for each, and an oracle."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 
-from clfreq.core.clocks import Clocks
+from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.core.policy import Policy
+from clfreq.model.curve import stock_index
 from virtual.calculated import Calculated, is_calculable
 from virtual.gpu import VirtualGpu
 from virtual.outcome import Outcome, Score
 from virtual.player import play
 from virtual.program import Call, Program
-from virtual.shim import Delivery
 from virtual.truth import GRACE_S, Truth
+from virtual.world import App
 
 # The clocks that are played: the best with the kernels no more than this much slower.
 KERNEL_SLOWDOWNS = (0.005, 0.02, 0.035, 0.05, 0.08, 0.15, 0.25, 0.4, 0.7, np.inf)
 
 
-class Utilisation:
-    """Like Linux's ondemand: stock when the GPU is busy, and else a core clock in proportion to the load."""
-
-    PERIOD_S, BUSY = 0.1, 0.9
-
-    def __init__(self, gpu: VirtualGpu) -> None:
-        self.wake_s = self._period_s = max(self.PERIOD_S, gpu.switch_s)
-        self._gpu, self._busy_s = gpu, 0.0
-
-    def hear(self, messages: Delivery) -> None:
-        """It knows nothing of launches."""
-
-    def wake(self) -> None:
-        gpu, table = self._gpu, self._gpu.table
-        load, self._busy_s = (gpu.busy_s - self._busy_s) / self._period_s, gpu.busy_s
-        pair = table.nearest(round(table.stock.core_mhz * min(load / self.BUSY, 1)))
-        if (wish := None if pair == table.stock else pair) != gpu.asked:
-            gpu.ask(wish)
-        self.wake_s = gpu.now_s + self._period_s
-
-
 def play_fixed(program: Program, clocks: Clocks, seed: int = 0) -> Outcome:
     """With these clocks set beforehand, at no cost."""
     return play(program, 0.0, seed, lambda gpu: gpu.lock(clocks))
+
+
+def single_clock(table: ClockTable, apps: Sequence[App], limit: float | None) -> Clocks:
+    """What a site sets after sweeping these applications: the best on average, with the mean slowdown in limits."""
+    time_s, energy_j = np.array([app.time_s for app in apps]), np.array([app.energy_j for app in apps])
+    stock = stock_index(table)
+    slowdowns = (time_s / time_s[:, [stock]]).mean(axis=0) - 1
+    energies = (energy_j / energy_j[:, [stock]]).mean(axis=0)
+    return table.pairs[np.where(slowdowns <= (np.inf if limit is None else limit), energies, np.inf).argmin()]
+
+
+def play_single_clock(program: Program, clocks: Clocks, seed: int) -> Outcome:
+    """A site sets application clocks, under which an idle GPU still sleeps."""
+
+    def set_up(gpu: VirtualGpu) -> None:
+        gpu.sleeps_when_set = True
+        gpu.lock(clocks)
+
+    return play(program, 0.0, seed, set_up)
 
 
 def _promising_clocks(program: Program, stock_s: float) -> set[Clocks]:

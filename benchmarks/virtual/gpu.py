@@ -48,9 +48,10 @@ class VirtualGpu:
         self.power_w = min(world.idle_w)
         self.asked: Clocks | None = None
         self.setting: Clocks | None = None  # what is in force
+        self.sleeps_when_set = False  # as under application clocks; a lock keeps an idle GPU awake
         self.history: list[tuple[float, Clocks | None]] = []  # when each switch took effect
         # The exact accounts.
-        self.energy_j = self.busy_s = self.progress_s = 0.0
+        self.energy_j = self.busy_s = self.progress_s = self.traffic_s = 0.0
         self.running = NOTHING
         self._shared_s, self._random = shared_s, Random(f"readings {seed}")
         self._pair = world.stock
@@ -58,7 +59,7 @@ class VirtualGpu:
         self._switches: deque[tuple[float, Clocks | None]] = deque()
         self._count_s, self._counted_j, self._wander = self._random.random() * COUNTER_S, 0.0, 0.0
         self._refreshed_busy_s = 0.0
-        self._refresh_s, self._traffic_s = self._random.random() * UTILISATION_S, 0.0
+        self._refresh_s, self._fresh_traffic_s = self._random.random() * UTILISATION_S, 0.0
 
     # What a governor may use.
 
@@ -87,7 +88,9 @@ class VirtualGpu:
         self.setting = clocks
 
     def _is_asleep(self) -> bool:
-        return self.setting is None and not self.running.stock_s and self.now_s >= self._worked_s + SLEEP_AFTER_S
+        if self.running.stock_s or self.now_s < self._worked_s + SLEEP_AFTER_S:
+            return False
+        return self.setting is None or self.sleeps_when_set
 
     @property
     def idle_w(self) -> float:
@@ -108,12 +111,13 @@ class VirtualGpu:
     def pass_time(self, until_s: float, power_w: float, progress_s: float, traffic_s: float) -> None:
         seconds = until_s - self.now_s
         self.now_s = until_s
-        self.power_w += (power_w - self.power_w) * min(seconds / SENSOR_S, 1)
+        self.power_w += (power_w - self.power_w) * (seconds / SENSOR_S if seconds < SENSOR_S else 1)
         self.energy_j += seconds * power_w
         if self.running.stock_s:
             self.busy_s += seconds
             self.progress_s += progress_s
-            self._traffic_s += traffic_s
+            self.traffic_s += traffic_s
+            self._fresh_traffic_s += traffic_s
             self._worked_s = until_s
 
     @property
@@ -138,8 +142,8 @@ class VirtualGpu:
             self.counter_j += (self.energy_j - self._counted_j) * (1 + error)
             self._counted_j, self._count_s = self.energy_j, self._count_s + COUNTER_S
         if self.now_s >= self._refresh_s:
-            level = self._traffic_s / UTILISATION_S * self._random.gauss(1, UTILISATION_NOISE)
+            level = self._fresh_traffic_s / UTILISATION_S * self._random.gauss(1, UTILISATION_NOISE)
             self.memory_utilisation = min(round(level, 2), 1.0)
             self.busy_share = min(round((self.busy_s - self._refreshed_busy_s) / UTILISATION_S, 2), 1.0)
             self._refreshed_busy_s = self.busy_s
-            self._traffic_s, self._refresh_s = 0.0, self._refresh_s + UTILISATION_S
+            self._fresh_traffic_s, self._refresh_s = 0.0, self._refresh_s + UTILISATION_S

@@ -54,13 +54,13 @@ class _Rank:
         self.gpu, self._governor, self._shim = gpu, governor, shim
         self._conditions, self._seed, self._random = program.conditions, seed, Random(f"wake-ups {seed}")
         self._noises: dict[int, Iterator[float]] = {}
-        self._moments = [(0.0, 0.0, 0.0)]
+        self._moments = [0.0, 0.0, 0.0]  # wall time, busy time and progress, over and over
         self._due_s = 0.0
         self._wished_s, self._wake_s = math.nan, math.inf  # when the governor asked to be woken, and when it will be
 
     def _note_moment(self) -> None:
         gpu = self.gpu
-        self._moments.append((gpu.now_s, gpu.busy_s, gpu.progress_s))
+        self._moments += gpu.now_s, gpu.busy_s, gpu.progress_s
 
     def _attend(self) -> None:
         """Do all that is due now, and find out when more will be."""
@@ -69,8 +69,8 @@ class _Rank:
         gpu.attend()
         if len(gpu.history) > switches:
             self._note_moment()
-        if governor and shim:
-            if gpu.now_s >= shim.due_s and (messages := shim.take(gpu.now_s)):
+        if governor:
+            if shim and gpu.now_s >= shim.due_s and (messages := shim.take(gpu.now_s)):
                 governor.hear(messages)
             self._plan_wake(governor, gpu.now_s)
             if gpu.now_s >= self._wake_s:
@@ -171,7 +171,7 @@ class _Rank:
                 self._run_alone(work, amount)
 
     def finish(self) -> Account:
-        account = Account(self.gpu.energy_j, list(self.gpu.history), *np.array(self._moments).T)
+        account = Account(self.gpu.energy_j, list(self.gpu.history), *np.array(self._moments).reshape(-1, 3).T)
         if self._shim:
             self._shim.leave(self.gpu.now_s)
             self._due_s = min(self._due_s, self._shim.due_s)
@@ -198,6 +198,7 @@ def play(
     governor_for: Callable[[VirtualGpu], Governor | None] | None,
     settings: tuple[str, ...] = DEFAULT_SETTINGS,
     rules: ShimRules = ShimRules(),  # noqa: B008
+    has_shim: bool = True,
 ) -> Outcome:
     """Without a governor, this is the run at stock. Runs with the same seed and rules have the same noise."""
     ranks = []
@@ -205,7 +206,7 @@ def play(
         own_seed = seed * len(program.ranks) + rank
         gpu = VirtualGpu(program.world, switch_s, own_seed, program.conditions.shared_s)
         governor = governor_for(gpu) if governor_for else None
-        shim = Shim(program, rank, settings, rules, own_seed) if governor else None
+        shim = Shim(program, rank, settings, rules, own_seed) if governor and has_shim else None
         ranks.append(_Rank(program, gpu, governor, shim, own_seed))
     starts_s, ends_s, met_s = [], [], 0.0
     for bursts in zip(*cut(program, rules), strict=True):
