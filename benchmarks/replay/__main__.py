@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import gc
 import json
 import multiprocessing
 import sys
@@ -29,22 +28,7 @@ from replay import page, show, suite  # noqa: E402
 from replay.figures import Figures, figures, over_seeds  # noqa: E402
 from replay.results import Result  # noqa: E402
 
-COLLECT_AFTER = 200_000  # new objects, where Python's own is 700
-
 _jobs: list[suite.Job] = []  # forked workers inherit them, with their worlds, which are slow to build and to send
-
-
-@contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Otherwise the garbage collector walks the worlds and each program's steps over and over."""
-    thresholds = gc.get_threshold()
-    gc.freeze()
-    gc.set_threshold(COLLECT_AFTER, 2, 2)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
 
 
 def _results_of(place: int) -> list[Result]:
@@ -116,8 +100,7 @@ def _replayed(args: argparse.Namespace) -> Figures:
         jobs = _chosen_jobs(args, worlds, seeds)
         if args.traces:
             args.traces.mkdir(parents=True, exist_ok=True)
-        with _collecting_seldom():
-            by_seed = _figures_by_seed(jobs, args.jobs, runs_file)
+        by_seed = _figures_by_seed(jobs, args.jobs, runs_file)
     found = {"format": 1, "seconds": args.seconds or suite.SECONDS, **over_seeds(by_seed)}
     if "cost" in args.parts:
         found["quick_kernels"] = suite.cost(worlds, seeds[0])

@@ -11,6 +11,8 @@ from virtual.shapes import BASIC_SHAPES
 from replay.results import FIRST, POINT, POLICIES, Result
 from replay.suite import PEER_GROUPS
 
+ONE_MEMORY_CLOCK = ", GPUs with one memory clock"
+
 Figures = dict[str, Any]
 Summarise = Callable[[Sequence[Result]], Figures]
 
@@ -117,6 +119,7 @@ def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
     cuda, peer = results.get("cuda", []), results.get("peer", [])
     compared = [result for result in streams if result.request in POLICIES]
     basic = [result for result in compared if result.shape in BASIC_SHAPES]
+    same_knob = [result for result in peer if result.memory_clocks == 1]  # GEEPAFS sets only the core clock
     found = {
         "basic": savings(basic),
         "all": savings(compared),
@@ -127,7 +130,10 @@ def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
         "promises": {**_groups(streams, _by_request, promises), "all": promises(streams)} if streams else {},
         "promises_by_shape": _groups(streams, _by_shape, promises),
         "single_launch": savings(results.get("single", [])),
-        "peer": _groups(peer, _by_steadiness, _against_peers),
+        "peer": {
+            **_groups(peer, _by_steadiness, _against_peers),
+            **_groups(same_knob, lambda result: _by_steadiness(result) + ONE_MEMORY_CLOCK, _against_peers),
+        },
         "peer_by_shape": _groups(peer, _by_shape, _against_peers),
         "peer_by_gpu": _groups(peer, lambda result: f"{_by_steadiness(result)}, {result.gpu}", _against_peers),
         "cuda": savings(cuda),

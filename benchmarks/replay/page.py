@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from replay.figures import Figures
+from replay.figures import ONE_MEMORY_CLOCK, Figures
 from replay.results import FIRST, GEEPAFS, POLICIES, RUNS
 from replay.suite import LOOKAHEADS, PEER_GROUPS
 
@@ -37,7 +37,7 @@ def percent(value: float | None, digits: int = 1) -> str:
 
 
 def _times(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}×"
+    return "" if value is None else f"{value:.2f}×".replace("-", "−")
 
 
 def _for_each_policy(first: str, *others: str) -> list[str]:
@@ -128,7 +128,7 @@ def _headlines(figures: Figures) -> Iterator[tuple[str, Sequence[str]]]:
         yield f"Of the oracle's: `balanced` at barriers, {run}", ("shapes", "barriers", "balanced", run, "share")
     yield f"Worst slowdown at barriers, {FIRST}", ("shapes", "barriers", "balanced", FIRST, "worst_slowdown")
     yield "Runs over the limit of 5%", ("promises", "balanced", "over_limit")
-    for group in PEER_GROUPS:
+    for group in (*PEER_GROUPS, *(name + ONE_MEMORY_CLOCK for name in PEER_GROUPS)):
         for name, readings in READINGS.items():
             yield f"Against GEEPAFS with {readings} readings, {group}", ("peer", group, name, "ratio")
 

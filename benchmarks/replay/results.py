@@ -94,6 +94,7 @@ class Result:
     runs: dict[str, Run]  # by RUNS, or by look-ahead
     rivals: dict[str, Score]
     oracle: float | None  # its saving; None for a limit on the GPU's work
+    memory_clocks: int = 1  # that the GPU offers
 
     def score(self, contender: str) -> Score:
         run = self.runs.get(contender)

@@ -18,6 +18,7 @@ from virtual.geepafs import play_geepafs
 from virtual.outcome import Outcome, Score
 from virtual.world import App, World
 
+from clfreq.core.clocks import Clocks
 from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
 from replay import governed
 from replay.results import FIRST, GEEPAFS, OTHER_LIMITS, POLICIES, SECOND, Request, Result, Run
@@ -93,6 +94,11 @@ class _Bench:
         truth = Truth(outcome, self._stock[self._job.seed])
         return Score(truth.saving, truth.slowdown)
 
+    def _single_clock(self, clocks: Clocks) -> Score:
+        if clocks == self._job.world.table.stock:
+            return Score(0.0, 0.0)
+        return self._score(play_single_clock(self._program, clocks, self._job.seed))
+
     def _geepafs(self, name: str, limit: float | None) -> Score:
         return self._score(play_geepafs(self._program, limit, self._job.switch_s, self._job.seed, GEEPAFS[name]))
 
@@ -103,7 +109,7 @@ class _Bench:
             if isinstance(self._baselines, Calculated):
                 rivals["paper"] = self._baselines.paper(request.policy)
             clocks = single_clock(job.world.table, job.site_apps or job.world.apps, request.policy.cap)
-            rivals["single clock"] = self._score(play_single_clock(self._program, clocks, job.seed))
+            rivals["single clock"] = self._single_clock(clocks)
             rivals.update({name: self._geepafs(name, request.policy.cap) for name in GEEPAFS})
         if request.limit_on == "wall":
             rivals["fixed"] = self._baselines.fixed(request.policy)
@@ -122,7 +128,8 @@ class _Bench:
         oracle = self._baselines.oracle(request.policy) if request.limit_on == "wall" else None
         has_shares = all(app.shares for app in job.world.apps)
         runs = self._runs(request)
-        return Result(job.name, job.world.name, has_shares, job.switch_s, job.seed, request, runs, rivals, oracle)
+        program = job.name, job.world.name, has_shares, job.switch_s, job.seed
+        return Result(*program, request, runs, rivals, oracle, len(job.world.table.cores))
 
 
 def _with_mixes(worlds: Sequence[World], random: Random) -> list[World]:

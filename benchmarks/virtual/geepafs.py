@@ -106,7 +106,7 @@ class Geepafs:
             yield from self._wait_for_work()
             began_s = self._gpu.now_s
             yield from self._probe()
-            yield began_s + PERIOD_S
+            yield began_s + PERIOD_S - POLL_S
 
     def _wait_for_work(self) -> Iterator[float]:
         while True:

@@ -40,13 +40,14 @@ def _noise(seed: int, queue: int) -> Iterator[float]:
         yield from generator.normal(1, TIME_NOISE, 1024).tolist()
 
 
-@dataclass
+@dataclass(slots=True)
 class _Lane:
     """A queue among others, and what is left of its present task."""
 
     tasks: Tasks
     work: Work = NOTHING
     left: float = 0.0
+    time_s: float = 0.0  # that its work takes at the present rate
 
 
 class _Rank:
@@ -134,21 +135,20 @@ class _Rank:
     def _run_together(self, lanes: list[_Lane], side_by_side: bool) -> None:
         gpu, queues = self.gpu, len(lanes)
         while lanes := [lane for lane in lanes if lane.left > 0 or _take_next(lane)]:
-            kernels = [lane.work for lane in lanes if lane.work.parts]
-            is_copying = any(lane.work is TRANSFER for lane in lanes)
-            gpu.running = kernels[0] if kernels else (TRANSFER if is_copying else NOTHING)
-            share = 1 / (queues if side_by_side else len(kernels) or 1)  # of the GPU, for each kernel
+            gpu.running, kernels = _in_front(lanes)
+            share = 1 / (queues if side_by_side else kernels or 1)  # of the GPU, for each kernel
             power_w = idle_w = gpu.idle_w
-            times_s = []  # that each lane's work takes at this rate
+            first_s = math.inf
             for lane in lanes:
                 time_s, energy_j = gpu.cost(lane.work)
                 power_w += share * (energy_j / time_s - idle_w)
-                times_s.append(time_s / share if lane.work.parts and not side_by_side else time_s)
-            first_s = min(lane.left * time_s for lane, time_s in zip(lanes, times_s, strict=True))
+                lane.time_s = time_s / share if lane.work.parts and not side_by_side else time_s
+                if lane.left * lane.time_s < first_s:
+                    first_s = lane.left * lane.time_s
             seconds = min(first_s, max(self._due_s - gpu.now_s, 0))
             progress_s = traffic_s = 0.0
-            for lane, time_s in zip(lanes, times_s, strict=True):
-                done = lane.left if lane.left * time_s <= seconds else seconds / time_s
+            for lane in lanes:
+                done = lane.left if lane.left * lane.time_s <= seconds else seconds / lane.time_s
                 lane.left -= done
                 progress_s += done * lane.work.stock_s
                 traffic_s += done * lane.work.traffic_s * (share if side_by_side else 1)
@@ -177,6 +177,17 @@ class _Rank:
             self._due_s = min(self._due_s, self._shim.due_s)
             self.idle_until(self.gpu.now_s + LINGER_S)
         return account
+
+
+def _in_front(lanes: list[_Lane]) -> tuple[Work, int]:
+    """The first lane's kernels, or else a transfer, or else nothing; and how many lanes run kernels."""
+    front, kernels = NOTHING, 0
+    for lane in reversed(lanes):
+        if lane.work.parts:
+            front, kernels = lane.work, kernels + 1
+        elif lane.work is TRANSFER and not kernels:
+            front = TRANSFER
+    return front, kernels
 
 
 def _take_next(lane: _Lane) -> bool:
