@@ -51,6 +51,13 @@ def test_every_stream_saves_under_greenest(results):
         assert min(run.saving for run in result.runs.values()) > 0.5 * result.oracle > 0, result.shape
 
 
+def test_the_best_fixed_clock_is_within_the_limit_of_a_short_run():
+    (job,) = suite.jobs([replace(WORLD, apps=[COMPUTE])], 0, seconds=2, parts=["streams"], names=["short kernels"])
+    fixed = figures({"streams": job.results()})["all"]["balanced"]["fixed"]
+    assert fixed["slowdown"] > 0.06
+    assert fixed["over_cap"] == 0
+
+
 def test_a_job_is_the_same_whatever_is_run_beside_it():
     (alone,) = suite.jobs([WORLD], 3, parts=["streams"], names=["requests"])
     assert replace(alone, requests=POLICIES + OTHER_LIMITS) in suite.jobs([WORLD], 3)

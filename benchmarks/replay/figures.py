@@ -27,7 +27,8 @@ def _contender(results: Sequence[Result], name: str, oracle: float) -> Figures:
     if name in results[0].runs:
         over_limit = sum(result.runs[name].is_over_limit for result in results)
     else:
-        over_limit = sum(limit is not None and slowdown > limit + POINT for slowdown in slowdowns)
+        beyond_grace = [slowdown - result.grace for slowdown, result in zip(slowdowns, results, strict=True)]
+        over_limit = sum(limit is not None and slowdown > limit + POINT for slowdown in beyond_grace)
     return {
         "saving": fmean(savings),
         "share": fmean(savings) / oracle if oracle > 0 else None,

@@ -95,6 +95,7 @@ class Result:
     rivals: dict[str, Score]
     oracle: float | None  # its saving; None for a limit on the GPU's work
     memory_clocks: int = 1  # that the GPU offers
+    grace: float = 0.0  # the limit's 0.1 s, as a share of the time at stock
 
     def score(self, contender: str) -> Score:
         run = self.runs.get(contender)

@@ -16,6 +16,7 @@ from virtual.baselines import baselines, play_single_clock, single_clock
 from virtual.calculated import Calculated
 from virtual.geepafs import play_geepafs
 from virtual.outcome import Outcome, Score
+from virtual.truth import GRACE_S
 from virtual.world import App, World
 
 from clfreq.core.clocks import Clocks
@@ -129,7 +130,9 @@ class _Bench:
         has_shares = all(app.shares for app in job.world.apps)
         runs = self._runs(request)
         program = job.name, job.world.name, has_shares, job.switch_s, job.seed
-        return Result(*program, request, runs, rivals, oracle, len(job.world.table.cores))
+        stock = self._stock[job.seed]
+        grace = GRACE_S / Truth(stock, stock).active_s
+        return Result(*program, request, runs, rivals, oracle, len(job.world.table.cores), grace)
 
 
 def _with_mixes(worlds: Sequence[World], random: Random) -> list[World]:
