@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import msgspec
@@ -35,6 +36,7 @@ from clfreq.wire import shim
 ANALYSIS_S = 0.3
 ERRAND_S = 0.0003  # a round trip to the keeper that sets nothing
 COUNTER_READ_S = 0.003
+CLOCKS_DIFFER_S = 0.005  # between ranks, as a standard deviation
 OPERATIONS = 100_000  # in a kernel, so that its counts give its shares
 
 Store = dict[str, bytes]  # profiles as they are stored, by kind
@@ -104,8 +106,10 @@ class Profiles:
 class VirtualMachine:
     """A ``clfreq.governor.machine.Machine``, its errands, and its analyst."""
 
-    def __init__(self, gpu: VirtualGpu, is_one_of_several_ranks: bool, profiles: Profiles) -> None:
-        self.is_one_of_several_ranks = is_one_of_several_ranks
+    def __init__(
+        self, gpu: VirtualGpu, is_one_of_several_ranks: bool, profiles: Profiles, to_wall_s: float = 0
+    ) -> None:
+        self.is_one_of_several_ranks, self.to_wall_s = is_one_of_several_ranks, to_wall_s
         self.cache = Cache(Path(os.devnull))  # only binaries would use it
         self._gpu, self._profiles = gpu, profiles
         self._nvml = Nvml(gpu, self._take)
@@ -239,13 +243,17 @@ def run(
     limit_on: str = "wall",
     lookahead: str = "next",
     trace: Path | None = None,
+    clocks_differ_s: float = CLOCKS_DIFFER_S,
 ) -> Governed:
     """``profiles`` are those that an earlier run left."""
     learned, governors = dict(profiles or {}), []
     env = {"CLFREQ_LOOKAHEAD": lookahead, "CLFREQ_TRACE": str(trace or "")}
+    random = Random(f"wall clocks {seed}")
+    began_s = random.uniform(1e3, 1e6)
 
     def governor_for(gpu: VirtualGpu) -> Governor:
-        governors.append(Governor(VirtualMachine(gpu, len(program.ranks) > 1, Profiles(profiles or {}, learned)), env))
+        stored, to_wall_s = Profiles(profiles or {}, learned), random.gauss(began_s, clocks_differ_s)
+        governors.append(Governor(VirtualMachine(gpu, len(program.ranks) > 1, stored, to_wall_s), env))
         return governors[-1]
 
     outcome = play(program, switch_s, seed, governor_for, settings_for(policy, program.host_w, limit_on))

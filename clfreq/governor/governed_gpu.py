@@ -189,7 +189,9 @@ class GovernedGpu:
             self.settings = min(busy, key=_caution)._replace(strict=False)
             if any(one.limit_on == "gpu" and one.policy.cap is not None for one in busy):  # the stricter of the two
                 self.settings = self.settings._replace(limit_on="gpu")
-            configured = events.Configured(self.settings, self._is_coupled)
+            configured = events.Configured(self.settings)
+            if self._is_coupled:
+                configured = events.Configured(self.settings, True, self._context.machine.to_wall_s)
         if configured != self._configured:
             self._configured = configured
             self.loop.post(configured)

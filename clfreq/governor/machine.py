@@ -47,6 +47,7 @@ class Keeper(Protocol):
 
 class Machine(Protocol):
     is_one_of_several_ranks: bool
+    to_wall_s: float  # added to ``now_s``, it gives the wall clock's time
 
     def now_s(self) -> float: ...
 
@@ -94,6 +95,7 @@ class ThisMachine:
 
     def __init__(self, wake: Callable[[], object]) -> None:
         self.is_one_of_several_ranks = ranks.size() > 1
+        self.to_wall_s = time.time() - time.monotonic()
         self._wake = wake
         self._done: deque[Callable[[], None]] = deque()
 

@@ -5,9 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import CLFREQ, eventually, run
+from support import CLFREQ, ROOT, cuda_curves, eventually, run, simulate_cuda
+
+from clfreq.core.policy import BALANCED_SLOWDOWN
 
 from .machine import AT_900, Service, as_user, holding, public, scratch
 from .slurm import loopback_only, need
@@ -69,6 +72,25 @@ def test_mpi_ranks_share_a_gpu_and_an_empty_cache_and_its_energy_counts_once(ser
     (merged,) = json.loads(run([*CLFREQ, "report", "--json", *paths]).stdout)["gpus"]
     assert max(energies_j) - 0.1 <= merged["energy_j"] < sum(energies_j)
     assert not any(report["notes"] for report in reports)
+
+
+def test_an_mpi_rank_with_less_work_gives_up_its_slack(monkeypatch, tmp_path):
+    need("mpirun")
+    gpus = simulate_cuda(monkeypatch, "a100-sxm4-80gb,a100-sxm4-80gb")
+    rounds, launches, launch_s = 400, (16, 10), 0.005
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "plm", "isolated"]
+    mpirun += ["--mca", "oob_tcp_if_include", "lo", "--mca", "mpi_yield_when_idle", "1", "-n", len(gpus)]
+    program = [sys.executable, Path(__file__).with_name("unequal.py"), rounds, *launches]
+    with loopback_only():
+        done = run([*mpirun, *CLFREQ, "run", "--quiet", "--", *program], PYTHONPATH=str(ROOT / "tests/native"))
+    stock_s = [rounds * count * launch_s for count in launches]
+    slowdowns = [gpu.busy_s / seconds - 1 for gpu, seconds in zip(gpus, stock_s, strict=True)]
+    stock_w = cuda_curves(gpus[0])["spin"][-1].power_w
+    savings = [1 - gpu.busy_j / (seconds * stock_w) for gpu, seconds in zip(gpus, stock_s, strict=True)]
+    print(f"the job took {float(done.stdout):.2f} s; its GPUs' work: {stock_s=}, {slowdowns=}, {savings=}")
+    assert slowdowns[0] <= BALANCED_SLOWDOWN < slowdowns[1] and savings[1] > savings[0]
+    assert gpus[1].busy_s < gpus[0].busy_s
+    eventually(lambda: not any(gpu.lock_high_mhz for gpu in gpus))
 
 
 def test_two_hundred_ranks_start_one_keeper_and_fill_one_cache(gpu, tmp_path):

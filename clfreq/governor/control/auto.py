@@ -34,6 +34,7 @@ class Serving:
     due_s: float  # when the plan may be made again
     deadline_s: float  # when it must be
     in_hand_s: float | None
+    limit: float  # which changes with a rank's slack
 
 
 class Auto:
@@ -44,6 +45,7 @@ class Auto:
         self._turns = Turns(meter, lookahead)
         self._planner = Planner(meter, settings, self._budget, is_coupled)
         self._serving: Serving | None = None
+        self._meets = bool(is_coupled and settings.policy.cap and settings.limit_on == "wall")
 
     def step(self, now_s: float, news: Sequence[Event | Booking]) -> Decision:
         meter = self._meter
@@ -54,6 +56,29 @@ class Auto:
         if release_in_s(meter) <= 0 and not (self._serving and meter.timeline.is_settling):
             self._serving = None
             return Decision(NO_LEASE, Reason.IDLE)
+        if not (self._meets and meter.peers):
+            return self._decide(now_s)
+        meeting = meter.peers.calendar.meeting(now_s)
+        if now_s < meeting.start_s:
+            decision = self._decide(now_s)
+            would_be_late = now_s + meter.timeline.switch_s > meeting.start_s and decision.wish != meter.timeline.asked
+            if not would_be_late:
+                return replace(decision, wake_s=min(decision.wake_s, meeting.start_s))
+        return self._meet(min(meeting.end_s, now_s + tuning.STEADY_TICK_S))
+
+    def _meet(self, wake_s: float) -> Decision:
+        """The work that was being served stays at clocks that cost it no time, and any other runs at stock."""
+        serving = self._serving
+        if not serving or self._meter.workload not in serving.turn.members:
+            self._serving = None
+            return Decision(STOCK, Reason.MEETING, wake_s)
+        if serving.plan.reason is not Reason.MEETING:
+            plan = Plan(self._planner.as_fast_as_stock(serving.turn), Reason.MEETING)
+            serving = self._serving = replace(serving, plan=plan, due_s=-math.inf, deadline_s=-math.inf)
+        return Decision(serving.plan.setting, Reason.MEETING, wake_s)
+
+    def _decide(self, now_s: float) -> Decision:
+        meter = self._meter
         if meter.workload and not meter.timeline.is_settling and not self._goes_on(now_s):
             self._serve(now_s)
         if not (serving := self._serving):
@@ -76,9 +101,15 @@ class Auto:
         return min(tick_s, min((at_s for at_s in moments_s if at_s > now_s), default=math.inf))
 
     def _has_learned(self, serving: Serving) -> bool:
-        """Whether a setting that was being measured has shown something."""
+        """Whether a setting that was being measured has shown something, or a rank's slack has changed."""
         is_new = serving.record.estimate is not serving.estimate or serving.turn.has_measured(serving.plan.setting)
-        return serving.is_measuring and is_new
+        return (serving.is_measuring and is_new) or self._has_other_limit(serving)
+
+    def _has_other_limit(self, serving: Serving) -> bool:
+        return abs(self._limit_for(serving.record) - serving.limit) > tuning.OTHER_LIMIT
+
+    def _limit_for(self, record: Record) -> float:
+        return self._budget.limit_for(record) if self._budget else 0.0
 
     def _serve(self, now_s: float) -> None:
         serving, workload = self._serving, self._meter.workload
@@ -101,7 +132,7 @@ class Auto:
         has_begun = turn.running != serving.turn.running and not turn.is_ahead
         if has_begun and serving.turn.is_ahead:
             self._serving = replace(serving, turn=turn)
-        elif has_begun and now_s + turn.launch_s / 2 >= serving.due_s:
+        elif has_begun and (now_s + turn.launch_s / 2 >= serving.due_s or self._has_other_limit(serving)):
             self._plan(turn, now_s, may_measure=True)
         elif now_s >= serving.deadline_s:
             self._plan(turn, now_s, may_measure=turn.feedback is Feedback.PROMPT)
@@ -122,4 +153,5 @@ class Auto:
         if turn.feedback is Feedback.MAYBE_NEVER:
             lasts_s = tuning.TICK_S
         record, due_s, deadline_s = turn.lead.record, now_s + lasts_s, now_s + plan.at_most_s
-        self._serving = Serving(turn, record, record.estimate, plan, is_measuring, due_s, deadline_s, in_hand_s)
+        limit = self._limit_for(record)
+        self._serving = Serving(turn, record, record.estimate, plan, is_measuring, due_s, deadline_s, in_hand_s, limit)

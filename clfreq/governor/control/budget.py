@@ -19,9 +19,10 @@ from clfreq.governor.control.choice import nap_s
 from clfreq.governor.measure.account import Account
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.events import Configured
-from clfreq.governor.measure.meter import Delayed, Meter, Paused, Waited, Worked
+from clfreq.governor.measure.meter import Absorbed, Delayed, Meter, Paused, Waited, Worked
 from clfreq.governor.measure.queues import LATENCY_S
 from clfreq.governor.measure.record import Record
+from clfreq.governor.measure.slack import Slack
 from clfreq.model.curve import Floats
 from clfreq.model.pareto import TOP_SPEED_MARGIN
 
@@ -69,15 +70,32 @@ class Budget:
         # A pause voids what was saved up, but not a debt. A later measurement may reveal one, so the lesser counts.
         self._whole_run, self._since_pause = Balance(Account(self._value)), Balance(Account(self._value))
 
+    def limit_for(self, record: Record) -> float:
+        """On the time of its own launches, to which a rank may add its slack."""
+        slack = self._slack(record)
+        return max(self.limit, slack.usable) if slack else self.limit
+
+    def free_share(self, record: Record) -> float:
+        """By which its launches may take longer at no cost to the job."""
+        slack = self._slack(record)
+        return slack.proven if slack else 0.0
+
+    def _slack(self, record: Record) -> Slack | None:
+        peers = self._meter.peers
+        return peers.slack(record) if peers and not self.on_gpu_alone else None
+
     def _earned_s(self, busy_s: float, time: float) -> float:
         """By work that takes ``time`` times as long as at stock. It is negative beyond the limit."""
         if self._is_coupled:  # a rank that hurries only waits longer
             time = max(time, 1)
         return busy_s * ((1 + self.limit) / time - 1)
 
-    def _least_earned_s(self, record: Record, setting: Clocks, busy_s: float) -> float:
-        longest = record.longest_times(self.on_gpu_alone).item(self._meter.space.place(setting, record.stock))
-        return self._earned_s(busy_s, longest)
+    def _longest(self, record: Record, setting: Clocks) -> float:
+        return record.longest_times(self.on_gpu_alone).item(self._meter.space.place(setting, record.stock))
+
+    def _yet_to_earn_s(self, record: Record, setting: Clocks, busy_s: float) -> float:
+        """At least, by work that has not been booked."""
+        return self._earned_s(busy_s, self._longest(record, setting) / (1 + self.free_share(record)))
 
     def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> Floats:
         """The seconds earned, and the square of the margin for their errors.
@@ -86,7 +104,7 @@ class Budget:
         """
         space, total_s, margins_s = self._meter.space, 0.0, []
         for setting, busy_s in seconds.items():
-            earned_s = least_s = self._least_earned_s(record, setting, busy_s)
+            earned_s = least_s = self._earned_s(busy_s, self._longest(record, setting))
             found = record.measured.get(setting)
             if found and (time := found.time(self.on_gpu_alone)) and time.error < tuning.POOLED_ERROR:
                 shortest = space.shortest_times(record.stock).item(space.place(setting, record.stock))
@@ -110,6 +128,8 @@ class Budget:
                     self._add(self.limit * gap_s)
                 case Delayed(lost_s):
                     self._add(-lost_s * (1 + self.limit))
+                case Absorbed(seconds) if not self.on_gpu_alone:
+                    self._add(seconds * (1 + self.limit))
                 case Paused() | Configured():
                     self.since_pause_s = 0.0
                     if self._since_pause.total_s > 0:
@@ -126,7 +146,7 @@ class Budget:
         if meter.workload and until_s > meter.unbooked_from_s:
             for setting, from_s, to_s in meter.timeline.split(meter.unbooked_from_s, until_s):
                 if setting != STOCK:
-                    unbooked_s += self._least_earned_s(meter.workload.record, setting, to_s - from_s)
+                    unbooked_s += self._yet_to_earn_s(meter.workload.record, setting, to_s - from_s)
         return min(self._whole_run.total_s, self._since_pause.total_s) + min(unbooked_s, 0)
 
     def is_running_out(self, record: Record, now_s: float) -> bool:
@@ -134,7 +154,7 @@ class Budget:
         timeline = self._meter.timeline
         if timeline.asked == STOCK:
             return False
-        drain = -self._least_earned_s(record, timeline.asked, 1.0)
+        drain = -self._yet_to_earn_s(record, timeline.asked, 1.0)
         return drain > 0 and self.in_hand_s(now_s) + self._overdraft_s < drain * (timeline.switch_s + tuning.TICK_S)
 
     @property

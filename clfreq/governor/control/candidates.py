@@ -53,6 +53,10 @@ class Candidates:
     def setting(self, place: int) -> Clocks:
         return STOCK if place == self.stock else self.space.table.pairs[place]
 
+    def within(self, limit: float) -> Mask:
+        """Judged halfway between what is expected and the worst that the measurements leave possible."""
+        return (self.slowdown + self.longest - 1) / 2 <= limit
+
     def cheapest(self, among: Mask) -> int:
         """A setting's doubt counts against it."""
         best = int(np.where(among, self.cost + tuning.CAUTION * self.cost_sd, np.inf).argmin())
@@ -77,20 +81,21 @@ class Appraiser:
         rows = np.sum([share * self._outlooks.of(one.record).rows for one, share in shares.items()], axis=0)
         joules, joules_sd, slowdown, slowdown_sd = rows
         stock_j = joules[-1]
-        price = reward = tuning.COUPLED_PRICE if self._is_coupled else tuning.LEAST_PRICE
+        price = reward = tuning.LEAST_PRICE
+        if self._is_coupled:  # a rank that hurries only waits longer
+            price, reward = tuning.LIMITED_COUPLED_PRICE if budget else tuning.COUPLED_PRICE, 0.0
         longest, affordable_s = np.ones(len(joules)), np.full(len(joules), np.inf)
         if budget:
             longest[:-1] = sum(share * one.record.longest_times(self._on_gpu_alone) for one, share in shares.items())
             steepest = np.append(meter.space.longest_times(lead.stock), 1)
-            prospects = budget.prospects(longest, steepest)
+            prospects = budget.prospects(longest / (1 + budget.free_share(lead)), steepest)
             # The present setting holds until the next one has taken effect.
             leaving_s = prospects.drain[meter.space.index.get(meter.timeline.asked, -1)] * meter.timeline.switch_s
             affordable_s[:-1] = prospects.affordable_s(in_hand_s - leaving_s)[:-1]
-            needed_s = float(prospects.least_in_hand_s[meter.space.index.get(wanted, -1)])
-            prices = self._outlooks.prices(meter.history, turn.lead, budget, in_hand_s, needed_s)
-            price, reward = max(price, prices.lost_w / stock_j), max(reward, prices.gained_w / stock_j)
-        if self._is_coupled:  # a rank that hurries only waits longer
-            reward = 0
+            if not self._is_coupled:  # each of a rank's workloads keeps the limit by itself
+                needed_s = float(prospects.least_in_hand_s[meter.space.index.get(wanted, -1)])
+                prices = self._outlooks.prices(meter.history, turn.lead, budget, in_hand_s, needed_s)
+                price, reward = max(price, prices.lost_w / stock_j), max(reward, prices.gained_w / stock_j)
         return Candidates(
             meter.space,
             energy=joules / stock_j,

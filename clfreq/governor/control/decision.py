@@ -32,6 +32,7 @@ class Reason(Enum):
     MEASURING = "measuring"
     CHECKING = "checking"
     TRYING = "trying"
+    MEETING = "meeting"
     # For a choice.
     LEAST_COST = "least cost"
     LIMITED = "limited"
@@ -49,7 +50,7 @@ class Reason(Enum):
 
     @property
     def is_passing(self) -> bool:
-        return self in (Reason.IDLE, Reason.STARTING, Reason.MEASURING, Reason.CHECKING, Reason.TRYING)
+        return self in (Reason.IDLE, Reason.STARTING, Reason.MEASURING, Reason.CHECKING, Reason.TRYING, Reason.MEETING)
 
     def words(self, policy: str) -> str:
         """As reports and ``clfreq explain`` show it."""
@@ -62,6 +63,7 @@ _WORDS = {
     Reason.MEASURING: "measuring at stock",
     Reason.CHECKING: "measuring stock again",
     Reason.TRYING: "trying these clocks",
+    Reason.MEETING: "at full speed with all other ranks",
     Reason.LEAST_COST: "least cost under {policy}",
     Reason.LIMITED: "held by the slowdown limit",
     Reason.NO_GAIN: "nothing to gain",

@@ -181,7 +181,7 @@ class Experiments:
         is_worth_it = candidates.cost[self.best] - candidates.cost[wanted] > tuning.HELD_BACK
         is_new = self.history.wanted not in self.turn.lead.record.spent
         is_affordable = candidates.affordable_s[wanted] >= self._shortest_trial_s()
-        return self._try(wanted) if is_worth_it and is_new and is_affordable else None
+        return self._try(wanted) if is_worth_it and is_new and is_affordable and self._may_be_kept()[wanted] else None
 
     def _of_the_hosts_pace(self) -> Plan | None:
         """A GPU that often waits may be waiting for a host that would not notice a slower one. No model can tell."""
@@ -229,10 +229,13 @@ class Experiments:
         candidates = self.candidates
         may_try: Mask = candidates.allowed & (candidates.affordable_s >= self._shortest_trial_s())
         may_try[:-1] &= grid(candidates.space.table)[:, 0] >= tuning.LOWEST_TRIAL * self.turn.lead.record.stock.core_mhz
-        if self.is_coupled and self.budget:
-            may_try &= candidates.slowdown - tuning.OPEN_DEVIATIONS * candidates.slowdown_sd <= self.budget.limit
         may_try[[self.best, candidates.stock]] = False
-        return may_try
+        return may_try & self._may_be_kept()
+
+    def _may_be_kept(self) -> Mask:
+        """A rank cannot save up for a setting that is over its limit."""
+        limit = self.budget.limit_for(self.turn.lead.record) if self.is_coupled and self.budget else math.inf
+        return self.candidates.slowdown - tuning.OPEN_DEVIATIONS * self.candidates.slowdown_sd <= limit
 
     def _likely_gain(self, cost: Floats, known: list[int]) -> Floats:
         """The mean of what each setting saves against the best that is known, where a loss counts as nothing."""

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from clfreq.core.clocks import Clocks
 from clfreq.core.settings import Settings
 from clfreq.governor.control import tuning
 from clfreq.governor.control.budget import Budget
@@ -43,6 +44,10 @@ class Planner:
         if not plan.reason.is_passing and plan.setting != history.choice:
             history.choice, history.chosen_at_s = plan.setting, turn.lead.record.busy_s
         return plan
+
+    def as_fast_as_stock(self, turn: Turn) -> Clocks:
+        candidates = self._appraiser.candidates(turn, STOCK, 0.0)
+        return candidates.setting(candidates.cheapest(candidates.allowed & candidates.within(tuning.AS_FAST_AS_STOCK)))
 
     def _needs_stock(self, turn: Turn, history: PlanHistory) -> bool:
         if any(member.record.speeds.is_in_doubt for member in turn.members) and self._meter.timeline.asked == STOCK:
@@ -87,7 +92,7 @@ class Planner:
         needed_s[candidates.place(timeline.asked)] = tuning.LEAST_HOLD_S
         fit: Mask = candidates.allowed & (candidates.affordable_s >= needed_s)
         if self._is_coupled and self._budget:  # the others wait for the slowest, so time saved up here was lost there
-            fit &= candidates.longest <= 1 + self._budget.limit
+            fit &= candidates.within(self._budget.limit_for(turn.lead.record))
         fit[candidates.stock] = True
         return fit
 

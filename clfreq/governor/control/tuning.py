@@ -6,6 +6,7 @@ STEADY_TICK_S = 0.2
 REPLAN_S, MEASURING_REPLAN_S = 0.4, 0.2  # or sooner, when a measurement comes in
 REPLAN_SHARE, LONGEST_REPLAN_S = 0.08, 2.0  # a choice stands for this share of the time that its turn has lasted
 REPLAN_IN_HAND_S = 0.02  # but no longer than it takes to earn or to spend this much
+OTHER_LIMIT = 0.005  # or until a rank's slack has changed by this much
 NAP_SHARE, LONGEST_NAP_S = 0.02, 0.1  # news of other work may wait for this share of a turn so far
 
 # Giving the lease back. A GPU that idles at a high lock draws more than one that may rest.
@@ -27,6 +28,7 @@ AIM = 0.99  # of the limit
 OVERDRAFT_S = 0.08  # of the 0.1 s that the limit leaves for trials and surprises
 POOLED_ERROR = 0.03  # margins for smaller errors are added as independent ones are
 COUPLED_SHARE = 0.5  # of that, for a GPU whose delays add to those of others
+AS_FAST_AS_STOCK = 0.004  # the slowdown with which a rank may come to a meeting
 REACTION_SWITCHES = 1.25  # one may be under way when another is needed
 CUSHION = 0.3  # of the time that it takes to react is kept in hand, where workloads take turns
 CUSHION_S = 0.05  # beyond what the best settings of the main workloads need
@@ -40,6 +42,7 @@ DWELL_S = 0.4  # a move must be affordable for this long
 # The price of time, as shares of the power at stock.
 LEAST_PRICE = 0.004
 COUPLED_PRICE = 0.1  # a rank's time also costs the others' wait
+LIMITED_COUPLED_PRICE = 0.03  # but under a limit, they mostly take that time anyway
 TIE_BREAK, MOST_TIE_BREAK = 2.0, 0.2  # how strongly time in hand lowers the price, so that two settings take turns
 
 # Choosing, in shares of the cost at stock.

@@ -24,6 +24,7 @@ class Configured(_Event, frozen=True):
 
     settings: Settings
     is_coupled: bool = False  # other GPUs of the job may be waiting for this one, and this one for them
+    to_wall_s: float | None = None  # if so: added to a time, it gives the wall clock's, by which they meet
 
 
 class Declared(_Event, frozen=True):

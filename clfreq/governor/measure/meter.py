@@ -10,6 +10,8 @@ from clfreq.core.clocks import Clocks
 from clfreq.governor.measure import events
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
 from clfreq.governor.measure.launches import LONG_S, Kind, Launch
+from clfreq.governor.measure.meetings import Calendar
+from clfreq.governor.measure.peers import Peers
 from clfreq.governor.measure.phases import Phases
 from clfreq.governor.measure.power import ASLEEP, AWAKE_S, Counter, Power, idle_shares
 from clfreq.governor.measure.profile import Learned, Profile
@@ -52,7 +54,13 @@ class Delayed(NamedTuple):
     lost_s: float
 
 
-Booking = Worked | Waited | Paused | Delayed
+class Absorbed(NamedTuple):
+    """Time that the work lost and its job did not, since the rank would have been waiting for others."""
+
+    seconds: float
+
+
+Booking = Worked | Waited | Paused | Delayed | Absorbed
 
 
 class Running(NamedTuple):
@@ -75,6 +83,7 @@ class Meter:
         self.running: Running | None = None
         self.idle_s = math.inf
         self.is_shared = False  # with another job, so that measurements are of no use
+        self.peers: Peers | None = None  # in a job of several GPUs, once it has a limit on its wall time
         self._queues = Queues()
         self._kinds: dict[str, Kind] = {}  # the latest last
         self._bookings: list[Booking] = []
@@ -163,6 +172,9 @@ class Meter:
                 self.timeline.switched(event.at_s, event.at_s, STOCK)
             case events.Configured():
                 self._gpu.is_coupled |= event.is_coupled
+                if (limit := event.settings.policy.cap) and event.to_wall_s is not None:
+                    self.peers = self.peers or Peers(Calendar(now_s, event.to_wall_s), limit, self.timeline)
+                    self.peers.limit = limit
 
     # Launches and their kinds.
 
@@ -290,14 +302,16 @@ class Meter:
             if self._booked and self._booked[1] != setting and from_s - self._booked_until_s < STALL_S:
                 self._stalled(STALL_S, record)
             self._booked, self._booked_until_s = (record, setting), max(self._booked_until_s, to_s)
-            self._book_work(workload, setting, busy_s)
+            self._book_work(workload, setting, busy_s, to_s)
             stock_s += busy_s * record.speedup(setting)
             shares: dict[Hashable, float] = {(record, setting): load}
             if load < 1:
                 shares |= idle_shares(setting, self.space.table, 1 - load)
-                self._book_wait(record, setting, gaps_s, gaps_s)
+                self._book_wait(record, setting, gaps_s, gaps_s, to_s)
             if is_alone:
                 power.stayed(from_s, to_s, shares)
+            elif self.peers:
+                self.peers.interrupted()
         self.history.ran(workload, stock_s)
         if is_alone and span.stretches:
             self._time(workload, span, setting)
@@ -305,14 +319,19 @@ class Meter:
             record.interrupted(setting)
         record.compare_if_due(setting)
 
-    def _book_work(self, workload: Workload, setting: Clocks, busy_s: float) -> None:
+    def _book_work(self, workload: Workload, setting: Clocks, busy_s: float, until_s: float) -> None:
+        if self.peers and (absorbed_s := self.peers.worked(workload.record, setting, busy_s, until_s)):
+            self.savings.absorbed(absorbed_s, idle_shares(STOCK, self.space.table, 1))
+            self._bookings.append(Absorbed(absorbed_s))
         workload.busy_s += busy_s
         workload.away_s += busy_s if setting != STOCK else 0
         workload.record.worked(setting, busy_s)
         self.savings.worked(workload.record, setting, busy_s)
         self._bookings.append(Worked(workload.record, setting, busy_s))
 
-    def _book_wait(self, record: Record, setting: Clocks, gap_s: float, awake_s: float) -> None:
+    def _book_wait(self, record: Record, setting: Clocks, gap_s: float, awake_s: float, until_s: float) -> None:
+        if self.peers:
+            self.peers.waited(record, gap_s, until_s)
         record.waited(setting, gap_s, awake_s)
         self.history.waited(gap_s)
         self.savings.waited(gap_s)
@@ -328,11 +347,13 @@ class Meter:
             record.interrupted(setting)
         if until_s - from_s > PAUSE_S:
             following.speeds.resume()
+            if self.peers:
+                self.peers.interrupted()
         if until_s <= from_s:
             return
         is_pause, awake_until_s = until_s - from_s > PAUSE_S, min(until_s, from_s + AWAKE_S)
         if not is_pause:
-            self._book_wait(record, setting, until_s - from_s, awake_until_s - from_s)
+            self._book_wait(record, setting, until_s - from_s, awake_until_s - from_s, until_s)
             if held_s:
                 self._stalled(min(held_s, until_s - from_s), record)
         self._idled(from_s, awake_until_s, is_awake=True, is_compared=not is_pause)

@@ -42,7 +42,7 @@ class Savings:
         self._may_be_faster = False
         self._account = Account(self._value)
         self.time_s = 0.0  # of work and gaps
-        self._away_s = self._stalled_s = self._stalled_j = 0.0
+        self._away_s = self._stalled_s = self._stalled_j = self._absorbed_s = 0.0
 
     def worked(self, record: Record, setting: Clocks, busy_s: float) -> None:
         self.time_s += busy_s
@@ -65,8 +65,14 @@ class Savings:
         self._stalled_s += seconds
         self._stalled_j += seconds * power_w
 
+    def absorbed(self, seconds: float, at_stock: Shares) -> None:
+        """The work took this much longer in place of waiting for other ranks."""
+        self._absorbed_s += seconds
+        self.idled(seconds, {}, at_stock)
+
     def totals(self) -> Totals:
         lost_s, saved_j, error_j, compared_s = (np.zeros(4) + self._account.total()).tolist()
+        lost_s -= self._absorbed_s
         lost_s = self._stalled_s + (lost_s if self._may_be_faster else max(lost_s, 0))  # else a gain is noise
         idle_j, idle_error_j = self._watts.total(self._idle_s)
         saved_j, error_j = saved_j + idle_j, math.hypot(error_j, idle_error_j)
