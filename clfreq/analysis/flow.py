@@ -1,14 +1,11 @@
-"""A function's text as blocks, instructions and loops, and the sizes of LLVM's types."""
+"""A module's text as functions, a function's as blocks, instructions and loops, and the sizes of LLVM's types."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-
-from clfreq.analysis.operations import plain_name
 
 _NAME = r'(?:"[^"]*"|[-\w.$]+)'
 _INSTRUCTION = re.compile(rf"  (?:(%{_NAME}) = )?(?:\w*tail )?(\w+) ?(.*)")
@@ -16,13 +13,33 @@ _FLAGS = re.compile(
     r"(?:(?:nuw|nsw|nusw|exact|disjoint|nneg|samesign|inbounds|volatile|atomic|weak"
     r"|fast|nnan|ninf|nsz|arcp|contract|afn|reassoc) )*"
 )
+_SYMBOL = re.compile(rf"@({_NAME})\(")
+_FUNCTION = re.compile(r'^define [^@]*@("[^"]+"|[^(]+)\((.*\n(?:[^}\n].*\n|\n)*)', re.M)
+_PUNCTUATION = re.compile(r'"[^"]*"|[][(){}<>,]')
 _SCALAR_BYTES = {"half": 2, "bfloat": 2, "float": 4, "double": 8}
+
+
+def functions_in(module: str) -> dict[str, str]:
+    """The text of each function that a module defines, from its first parameter on."""
+    return {match[1].strip('"'): match[2] for match in _FUNCTION.finditer(module)}
+
+
+def callees(function: str) -> list[str]:
+    """One name for each call."""
+    return [name.strip('"') for name in _SYMBOL.findall(function)]
+
+
+def plain_name(symbol: str) -> str:
+    """``_Z10native_sinf`` is ``sin``, and ``llvm.fmuladd.f32`` is ``fmuladd``."""
+    if match := re.match(r"_Z(\d+)", symbol):
+        return re.sub("^(native|half)_", "", symbol[match.end() :][: int(match[1])])
+    return symbol.split(".")[1] if symbol.startswith("llvm.") else ""
 
 
 def split(text: str) -> list[str]:
     """At the commas outside brackets, up to a closing bracket that the text did not open."""
     parts, depth, start, end = [], 0, 0, len(text)
-    for match in re.finditer(r'"[^"]*"|[][(){}<>,]', text):
+    for match in _PUNCTUATION.finditer(text):
         if match[0] == "," and not depth:
             parts.append(text[start : match.start()].strip())
             start = match.end()
@@ -48,14 +65,14 @@ class Instruction:
     name: str
     opcode: str
     text: str
-    counts: Counter[str]
     block: Block
+    counts: Mapping[str, int] = field(default_factory=dict)  # of its operations, once they have been counted
 
     @cached_property
     def parts(self) -> list[str]:
         """The operands with their types; of a call, the arguments."""
         if self.opcode == "call":
-            return split(re.split(rf"@{_NAME}\(", self.text, maxsplit=1)[-1])
+            return split(_SYMBOL.split(self.text, maxsplit=1)[-1])
         return [part for part in split(_FLAGS.sub("", self.text, count=1)) if not part.startswith(("!", "align "))]
 
     @cached_property
@@ -64,8 +81,8 @@ class Instruction:
 
     @cached_property
     def symbol(self) -> str:
-        match = re.search(rf"@({_NAME})\(", self.text) if self.opcode == "call" else None
-        return match[1] if match else ""
+        match = _SYMBOL.search(self.text) if self.opcode == "call" else None
+        return match[1].strip('"') if match else ""
 
     @cached_property
     def action(self) -> str:
@@ -97,13 +114,13 @@ class Loop:
         return [(b, to) for b in self.blocks.values() for to in b.successors if to.name not in self.blocks]
 
 
-def read_blocks(text: str, counts: Iterable[Counter[str]]) -> list[Block]:
-    """Each block after all that lead to it, loops aside. ``counts`` has an item for each instruction."""
+def read_blocks(text: str) -> list[Block]:
+    """Each block after all that lead to it, loops aside."""
     body = re.sub(r"\n(    |  \])", " ", text[text.index("{\n") + 2 :])  # a switch takes several lines
-    blocks, remaining = [Block("")], iter(counts)
+    blocks = [Block("")]
     for line in body.splitlines():
         if match := _INSTRUCTION.match(line):
-            blocks[-1].instructions.append(Instruction(match[1], match[2], match[3], next(remaining), blocks[-1]))
+            blocks[-1].instructions.append(Instruction(match[1], match[2], match[3], blocks[-1]))
         elif match := re.match(rf"({_NAME}):", line):
             blocks.append(Block(f"%{match[1]}"))
     blocks = [block for block in blocks if block.instructions]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from clfreq.analysis.operations import FP64, Classifier, Value, add_up
+from clfreq.analysis.flow import Block, callees, functions_in, read_blocks
+from clfreq.analysis.operations import FP64, Classifier, total_of
 from clfreq.analysis.plan import Planner
 from clfreq.analysis.types import Kernel
 from clfreq.core.errors import InputError
@@ -25,6 +25,14 @@ _AGAINST_INLINING = re.compile(r'\b(noinline|optnone)\b|"(target|tune)-[\w-]+"="
 _KERNEL = re.compile(
     r'^define (?=.*(?:\b(?:ptx|spir|amdgpu)_kernel |!kernel_arg_addr_space))[^@]*@("[^"]+"|[^(]+)', re.M
 )
+# O2 goes over the inlined code about a hundred times, which takes seconds beyond so many lines of clang's output.
+LARGE_LINES = 50_000
+# What a larger program gets: each helper is simplified before it is inlined, and the kernels once afterwards.
+_FEW_PASSES = (
+    *("sroa", "simplify_cfg", "instruction_combine", "simplify_cfg", "loop_rotate"),
+    *("always_inliner", "global_dead_code_eliminate"),
+    *("sroa", "sccp", "simplify_cfg", "new_gvn", "sroa", "instruction_combine", "simplify_cfg", "aggressive_dce"),
+)
 
 
 def _pass_builder() -> Any:
@@ -33,6 +41,13 @@ def _pass_builder() -> Any:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = False
     return llvm.create_pass_builder(llvm.Target.from_triple(TRIPLE).create_target_machine(), options)
+
+
+def _run_passes(module: Module, names: Sequence[str]) -> None:
+    passes = llvm.create_new_module_pass_manager()
+    for name in names:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, _pass_builder())
 
 
 def _link(modules: list[bytes]) -> Module:
@@ -59,14 +74,22 @@ def _prune(module: Module) -> set[str]:
     for function in module.functions:
         if not function.is_declaration and function.name not in names:
             function.linkage = "internal"
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, _pass_builder())
+    _run_passes(module, ["global_dead_code_eliminate"])
     return names
 
 
-def _optimise(text: str) -> Module:
-    """O2 with every helper inlined, but with loops and vectors as they were written."""
+def _inlined_lines(name: str, functions: Mapping[str, str], known: dict[str, int]) -> int:
+    if name not in known:
+        known[name] = 0  # what a recursion finds
+        text = functions.get(name, "")
+        known[name] = text.count("\n") + sum(_inlined_lines(callee, functions, known) for callee in callees(text))
+    return known[name]
+
+
+def _optimise(text: str, kernels: set[str]) -> Module:
+    """With every helper inlined, but with loops and vectors as they were written."""
+    functions, known = functions_in(text), dict[str, int]()
+    is_large = sum(_inlined_lines(name, functions, known) for name in kernels) > LARGE_LINES
     text = re.sub(r"^attributes #.*", lambda line: _AGAINST_INLINING.sub("nounwind", line[0]), text, flags=re.M)
     text = re.sub(r'!"llvm\.loop\.(unroll|vectorize|interleave)[^"]*"', '!"ignored"', text)
     # clang 21 defines a kernel's body as a kernel but calls it as a function, a call that LLVM takes for unreachable.
@@ -75,35 +98,38 @@ def _optimise(text: str) -> Module:
     for function in module.functions:
         if not function.is_declaration:
             function.add_function_attribute("alwaysinline")
-    builder = _pass_builder()
-    builder.getModulePassManager().run(module, builder)
+    if is_large:
+        _run_passes(module, _FEW_PASSES)
+    else:
+        builder = _pass_builder()
+        builder.getModulePassManager().run(module, builder)
     return module
 
 
-def _count(function: Value, module: Module, callers: frozenset[str] = frozenset()) -> Iterator[Counter[str]]:
-    """The operations of each instruction."""
-    classifier = Classifier(function, module.triple)
-    defined = {other.name: other for other in module.functions if not other.is_declaration}
-    for block in function.blocks:
-        for instruction in block.instructions:
-            callee = list(instruction.operands)[-1].name if instruction.opcode == "call" else ""
-            if callee not in defined:
-                yield classifier.operations(instruction)
-            else:  # only recursion keeps a helper from being inlined
-                yield add_up(() if callee in callers else _count(defined[callee], module, callers | {callee}))
+def _counted(name: str, functions: Mapping[str, str], triple: str, callers: Sequence[str] = ()) -> list[Block]:
+    """A function's blocks, with the operations of each instruction."""
+    blocks = read_blocks(functions[name])
+    instructions = [instruction for block in blocks for instruction in block.instructions]
+    classifier = Classifier(instructions, triple)
+    for instruction in instructions:
+        if (callee := instruction.symbol) not in functions:
+            instruction.counts = classifier.operations(instruction)
+        elif callee not in callers:  # only recursion keeps a helper from being inlined
+            inside = _counted(callee, functions, triple, [*callers, callee])
+            instruction.counts = total_of(inside)
+    return blocks
 
 
 def count_kernels(modules: list[bytes]) -> list[Kernel]:
     linked = _link(modules)
     names = _prune(linked)
-    module = _optimise(str(linked))
-    planner = Planner(str(module))
+    text = str(_optimise(str(linked), names))
+    functions, planner = functions_in(text), Planner(text)
     kernels = []
-    for function in module.functions:
-        if function.name in names:
-            each = list(_count(function, module))
-            counts, plan = add_up(each), None
-            with contextlib.suppress(Exception):  # the ten shares stand without it
-                plan = planner.plan(function.name, each)
-            kernels.append(Kernel(function.name, {name: counts[name] for name in FEATURES}, counts[FP64], plan))
+    for name in filter(names.__contains__, functions):
+        blocks = _counted(name, functions, linked.triple)
+        counts, plan = total_of(blocks), None
+        with contextlib.suppress(Exception):  # the ten shares stand without it
+            plan = planner.plan(functions[name].partition("\n")[0], blocks)
+        kernels.append(Kernel(name, {feature: counts[feature] for feature in FEATURES}, counts[FP64], plan))
     return kernels

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
-Value = Any  # an llvmlite ValueRef
+from clfreq.analysis.flow import Block, Instruction, operand, type_of
+
+Counts = Mapping[str, int]
 
 FP64 = "fp64"  # counted beside the features
 # Also beside them, for a launch's work: what the GPU executes on top of the features, by the unit that does it.
@@ -61,100 +63,101 @@ MEMORY_BUILT_INS = re.compile(r"v(load|store)|atom(ic)?_(?!work_item_fence)|asyn
 # The address spaces of global, constant and local memory, and the generic one that can stand for any of them.
 NVPTX_SPACES = {1: "gl_access", 4: "gl_access", 3: "loc_access", 0: "generic"}
 SPIR_SPACES = {1: "gl_access", 2: "gl_access", 3: "loc_access", 4: "generic"}
+_POINTER = re.compile(r"\bptr\b")
+_CAST_TARGET = re.compile(r" to ptr(?: addrspace\(\d+\))?$")
+_REGISTER = re.compile(r"%\d+")
+_ORDERING = re.compile(r" (syncscope|unordered|monotonic|acquire|release|seq_cst)\b.*")
 
 
-def _lanes(type_name: str) -> int:
-    match = re.match(r"(?:\{ )?<(\d+) x ", type_name)
+def _lanes(text: str) -> int:
+    """Of the first vector type that is named."""
+    match = re.search(r"<(\d+) x ", text)
     return int(match[1]) if match else 1
 
 
-def add_up(counts: Iterable[Counter[str]]) -> Counter[str]:
+def add_up(counts: Iterable[Counts]) -> Counter[str]:
     total: Counter[str] = Counter()
-    for each in filter(None, counts):
-        total.update(each)
+    for each in counts:
+        for name, count in each.items():
+            total[name] += count
     return total
 
 
-def plain_name(symbol: str) -> str:
-    """``_Z10native_sinf`` is ``sin``, and ``llvm.fmuladd.f32`` is ``fmuladd``."""
-    if match := re.match(r"_Z(\d+)", symbol):
-        return re.sub("^(native|half)_", "", symbol[match.end() :][: int(match[1])])
-    return symbol.split(".")[1] if symbol.startswith("llvm.") else ""
+def total_of(blocks: Iterable[Block]) -> Counter[str]:
+    return add_up(instruction.counts for block in blocks for instruction in block.instructions)
+
+
+def pointers_of(instruction: Instruction) -> list[str]:
+    """The operands that are pointers, with their types."""
+    parts = instruction.parts[1:2] if instruction.opcode in ("load", "store") else instruction.parts
+    return [_ORDERING.sub("", part) for part in parts if _POINTER.search(part)]
 
 
 class Classifier:
     """For the instructions of one function."""
 
-    def __init__(self, function: Value, triple: str) -> None:
-        self._function = function
+    def __init__(self, instructions: Iterable[Instruction], triple: str) -> None:
+        self._definitions = {instruction.name: instruction for instruction in instructions}
         self._spaces = SPIR_SPACES if triple.startswith("spir") else NVPTX_SPACES
-        self._definitions: dict[Value, Value] | None = None
 
-    def operations(self, instruction: Value) -> Counter[str]:
+    def operations(self, instruction: Instruction) -> Counts:
         """The features that one execution adds to, a vector's elements each counted."""
-        opcode = instruction.opcode
-        if opcode in OPCODES:
-            type_name = str(instruction.type)
-            logical = re.search(r"\bi1\b", type_name)  # joins comparisons
-            counts = Counter() if logical else _arithmetic(OPCODES[opcode], type_name)
-            if counts["int_div"] and list(instruction.operands)[1].is_constant:
-                return counts + Counter({MORE_INT: counts["int_div"] * DIVISION_BY_CONSTANT})
-            return _lowered(counts, opcode)
-        if opcode in ("load", "atomicrmw", "cmpxchg"):
-            return self._access([next(instruction.operands)], _lanes(str(instruction.type)))
-        if opcode == "store":
-            value, pointer = instruction.operands
-            return self._access([pointer], _lanes(str(value.type)))
-        if opcode == "call":
-            *arguments, callee = instruction.operands
-            opcode = plain_name(callee.name)
-            if counts := self._call(opcode, arguments, str(instruction.type)):
-                return counts if re.match(r"_Z\d+(native|half)_", callee.name) else _lowered(counts, opcode)
-        return Counter({MORE_INT: _lanes(str(instruction.type))} if SMALL_STEPS.fullmatch(opcode) else {})
+        action, text = instruction.action, instruction.text
+        if instruction.opcode in ("load", "store", "atomicrmw", "cmpxchg"):
+            return self._access(pointers_of(instruction)[:1], _lanes(text))
+        if action.startswith(("read_image", "write_image")):
+            pixel = text.partition("@")[0] if action.startswith("read") else instruction.parts[-1]
+            return {"gl_access": _lanes(pixel)}
+        if action in ("memcpy", "memmove", "memset"):
+            size = instruction.operands[2]
+            return self._access(pointers_of(instruction), max(1, int(size) // 4) if size.isdigit() else 1)
+        if MEMORY_BUILT_INS.match(action):
+            width, pointers = re.search(r"\d+", action), pointers_of(instruction)
+            return self._access(pointers[: 2 if action.startswith("async") else 1], int(width[0]) if width else 1)
+        return {} if action == "phi" else _computation(instruction.opcode, _REGISTER.sub("%0", text))
 
-    def _call(self, name: str, arguments: list[Value], result: str) -> Counter[str]:
-        if name in BUILT_INS and arguments:
-            type_name = str(arguments[0].type)
-            counts = _arithmetic(BUILT_INS[name], type_name)
-            if name in WITH_A_ROOT:
-                counts += _arithmetic(["sf"], "double" if "double" in type_name else "float")
-            return counts
-        if name.startswith(("read_image", "write_image")):
-            return Counter(gl_access=_lanes(result if name[0] == "r" else str(arguments[-1].type)))
-        pointers = [argument for argument in arguments if argument.type.is_pointer]
-        if name in ("memcpy", "memmove", "memset"):
-            size = arguments[2].get_constant_value() if arguments[2].value_kind.name == "constant_int" else 4
-            return self._access(pointers, max(1, size // 4))
-        if MEMORY_BUILT_INS.match(name):
-            width = re.search(r"\d+", name)
-            return self._access(pointers[: 2 if name.startswith("async") else 1], int(width[0]) if width else 1)
-        return Counter()
+    def _access(self, pointers: list[str], lanes: int) -> Counts:
+        return add_up({feature: lanes} for pointer in pointers if (feature := self._memory(pointer)))
 
-    def _access(self, pointers: list[Value], lanes: int) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for pointer in pointers:
-            if feature := self._memory(pointer):
-                counts[feature] += lanes
-        return counts
-
-    def _memory(self, pointer: Value) -> str | None:
+    def _memory(self, pointer: str) -> str | None:
         """The feature for the memory behind a pointer. A generic pointer is followed back to where it came from."""
-        waiting, seen = [pointer], {pointer}
+        waiting, seen = [pointer], set[str]()
         while waiting:
-            value = waiting.pop()
-            constant = value.value_kind.name == "constant_expr"
-            space = re.search(r"addrspace\((\d+)\)", str(value if constant else value.type))
-            feature = self._spaces.get(int(space[1]) if space else 0)
-            if feature != "generic":
-                return feature
-            if self._definitions is None:  # llvmlite lists operands only for values that it reached through a block
-                self._definitions = {i: i for block in self._function.blocks for i in block.instructions}
-            source = self._definitions.get(value)
-            if source is not None and source.opcode in ("addrspacecast", "getelementptr", "phi", "select", "bitcast"):
-                origins = [origin for origin in source.operands if origin.type.is_pointer and origin not in seen]
-                seen.update(origins)
-                waiting += origins
+            text = waiting.pop()
+            for space in re.findall(r"addrspace\((\d+)\)", text) or ["0"]:
+                if (feature := self._spaces.get(int(space))) != "generic":
+                    return feature
+            name = operand(text)
+            if name not in seen and (source := self._definitions.get(name)):
+                seen.add(name)
+                if source.opcode == "phi":
+                    waiting += [f"{source.text.partition('[')[0]}{value}" for value, _ in source.incoming]
+                elif source.opcode in ("addrspacecast", "getelementptr", "select", "bitcast"):
+                    parts = source.parts[1:2] if source.opcode == "getelementptr" else source.parts
+                    waiting += [_CAST_TARGET.sub("", part) for part in parts if _POINTER.match(part)]
         return None
+
+
+@lru_cache(maxsize=4096)
+def _computation(opcode: str, text: str) -> Counts:
+    """Of an instruction that touches no memory. Once its registers are alike, a long kernel has few different ones."""
+    instruction = Instruction("", opcode, text, Block(""))
+    action, parts = instruction.action, instruction.parts
+    if opcode in OPCODES:
+        type_name = type_of(parts[0])
+        if re.search(r"\bi1\b", type_name):  # joins comparisons
+            return {}
+        counts = _arithmetic(OPCODES[opcode], type_name)
+        if counts["int_div"] and not parts[1].startswith("%"):
+            return counts + Counter({MORE_INT: counts["int_div"] * DIVISION_BY_CONSTANT})
+        return _lowered(counts, opcode)
+    if opcode == "call" and action in BUILT_INS and parts:
+        type_name = type_of(parts[0])
+        counts = _arithmetic(BUILT_INS[action], type_name)
+        if action in WITH_A_ROOT:
+            counts += _arithmetic(["sf"], "double" if "double" in type_name else "float")
+        return counts if re.match(r"_Z\d+(native|half)_", instruction.symbol) else _lowered(counts, action)
+    return {MORE_INT: _lanes(text)} if SMALL_STEPS.fullmatch(action) else {}
 
 
 def _lowered(counts: Counter[str], name: str) -> Counter[str]:

@@ -14,16 +14,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from clfreq.analysis.flow import Block, Instruction, Loop, Types, operand, read_blocks, split, type_of
+from clfreq.analysis.flow import Block, Instruction, Loop, Types, operand, split, type_of
 from clfreq.analysis.formulas import Formula, Graph, number, total
-from clfreq.analysis.operations import add_up
+from clfreq.analysis.operations import pointers_of, total_of
 from clfreq.analysis.types import SECTOR_BYTES
 from clfreq.analysis.values import FORMATS, Values, joined
 
 # A plan is evaluated for each new launch, so it is kept short. Past so many steps, these count as data.
 STEPS_FOR_GUARDS, STEPS_FOR_LOOPS, STEPS_FOR_ADDRESSES = 120, 200, 280
 ACCESSES_PER_STREAM = 4
-_ORDERING = re.compile(r" (syncscope|unordered|monotonic|acquire|release|seq_cst)\b.*")
 _MANGLED_BYTES = {"c": 1, "h": 1, "s": 2, "t": 2, "Dh": 2, "l": 8, "m": 8, "d": 8}
 
 
@@ -33,16 +32,14 @@ class Planner:
     def __init__(self, module: str) -> None:
         self._types = Types(module)
         self._metadata = dict(re.findall(r'^(!\d+) = !\{(!".*)\}', module, re.M))
-        functions = re.finditer(r'^define [^@]*@("[^"]+"|[^(]+)\((.*\n(?:[^}\n].*\n|\n)*)', module, re.M)
-        self._functions = {match[1].strip('"'): match[2] for match in functions}
 
     def _strings(self, text: str, name: str) -> dict[int, str]:
         match = re.search(rf"!{name} (!\d+)", text)
         return dict(enumerate(re.findall(r'!"([^"]*)"', self._metadata.get(match[1], "") if match else "")))
 
-    def plan(self, kernel: str, counts: list[Counter[str]]) -> dict[str, Any]:
-        text = self._functions[kernel]
-        head, graph = text.partition("\n")[0], Graph()
+    def plan(self, head: str, blocks: list[Block]) -> dict[str, Any]:
+        """``head`` is the kernel's first line, from its first parameter on."""
+        graph = Graph()
         names, types = self._strings(head, "kernel_arg_name"), self._strings(head, "kernel_arg_base_type")
         arguments, parameters = {}, []
         for index, part in enumerate(split(head)):
@@ -56,7 +53,6 @@ class Planner:
                 kind = "local" if "addrspace(3)" in part else kind
             arguments[operand(part)] = value
             parameters.append([names.get(index) or f"arg{index}", declared, kind])
-        blocks = read_blocks(text, counts)
         walk = _Walk(Values(graph, self._types, blocks, arguments))
         for block in blocks:
             walk.visit(block)
@@ -95,9 +91,9 @@ class _Walk:
             self._entering[loop] = weight
             self._trips[loop] = self.values.enter(loop, len(self._graph.steps) < STEPS_FOR_LOOPS)
             weight = self._times(weight, self._trips[loop])
-        self._counts[weight].update(add_up(instruction.counts for instruction in block.instructions))
+        self._counts[weight].update(total_of([block]))
         for instruction in block.instructions:
-            if instruction.counts["gl_access"]:
+            if instruction.counts.get("gl_access"):
                 for address, size, writes in self._touched(instruction):
                     self._note(block, weight, address, size, writes)
         for successor, share in self._leaving(block, weight):
@@ -154,7 +150,7 @@ class _Walk:
         """Each address, its bytes, and whether it is written."""
         values, action, parts, names = self.values, instruction.action, instruction.parts, instruction.operands
         lanes = instruction.counts["gl_access"]
-        pointers = [values[operand(re.sub(_ORDERING, "", part))] for part in parts if re.search(r"\bptr\b", part)]
+        pointers = [values[operand(part)] for part in pointers_of(instruction)]
         if action in ("load", "store"):
             kind = parts[0] if action == "load" else type_of(parts[0])
             yield pointers[-1], values.types.size(kind), action == "store"

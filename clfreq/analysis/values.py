@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import re
 import struct
+from collections.abc import Callable
+from functools import partial
 
 from clfreq.analysis.flow import Block, Instruction, Loop, Types, type_of
 from clfreq.analysis.formulas import DATA, IDS, Formula, Graph, number
 from clfreq.analysis.types import DEFAULT_TRIPS, PITCH
 
 MAX_DEPTH = 40  # a value that takes a longer chain of instructions is as good as data
+MAX_TERMS = 24  # and so is a longer sum, as a hash function's rounds make, each of which would copy it
 FORMATS = {"i8": "b", "i16": "h", "i32": "i", "i64": "q", "half": "e", "float": "f", "double": "d"}
 _SIZES = ("global_size", "local_size", "num_groups")
 _COPIES = re.compile(r"[sz]ext|trunc|freeze|addrspacecast|ptrtoint|inttoptr|[su]itofp|fpext|fptrunc|convert_\D*$")
@@ -65,6 +68,7 @@ class Values:
         self.extents: dict[int, int] = {}  # arguments that bound an id, and in which dimension, or multiply one
         self.counted: dict[Loop, Block] = {}  # the block whose test decides a loop's trip count
         self._values = dict(arguments)
+        self._variables: dict[str, Callable[[], Formula]] = {}  # of loops; most are never asked for
         self._depth = 0
 
     def __getitem__(self, name: str) -> Formula:
@@ -75,8 +79,10 @@ class Values:
             elif instruction and self._depth < MAX_DEPTH:
                 self._depth += 1
                 self._values[name] = self.data(name)  # what a cycle finds
-                found = self._compute(instruction)
+                found = self._variables[name]() if name in self._variables else self._compute(instruction)
                 self._depth -= 1
+                if found and len(found.terms) > MAX_TERMS:
+                    found = found.only("buffer") + self.data(name)
             self._values[name] = found or self.data(name)
         return self._values[name]
 
@@ -193,12 +199,12 @@ class Values:
     def enter(self, loop: Loop, count: bool) -> Formula:
         """The loop's trip count. From here on, its variables have their values at some iteration."""
         phis = [i for i in loop.header.instructions if i.opcode == "phi"]
-        starts = {phi: next(v for v, source in phi.incoming if source not in loop.blocks) for phi in phis}
-        updates = {phi: next(v for v, source in phi.incoming if source in loop.blocks) for phi in phis}
-        rounds = [_Iteration(self, loop, {phi.name: self[starts[phi]] for phi in phis})]
+        starts = {phi.name: next(v for v, source in phi.incoming if source not in loop.blocks) for phi in phis}
+        updates = {phi.name: next(v for v, source in phi.incoming if source in loop.blocks) for phi in phis}
+        rounds = [_Iteration(self, loop, self, starts)]
         for _ in range(2):
-            rounds.append(_Iteration(self, loop, {phi.name: rounds[-1][updates[phi]] for phi in phis}))
-        ratios = {phi.name: ratio for phi in phis if (ratio := self._ratio(updates[phi]))}
+            rounds.append(_Iteration(self, loop, rounds[-1], updates))
+        ratios = {phi.name: ratio for phi in phis if (ratio := self._ratio(updates[phi.name]))}
 
         bounds = []
         for block, outside in loop.exits if count else ():
@@ -212,16 +218,20 @@ class Values:
             trips = self.graph.apply("min", trips, bound)
 
         done = self.graph.apply("floor", self.graph.product(self.graph.leaf("progress", len(loop.header.loops)), trips))
-        for phi in phis:
-            first, second, third = (at[phi.name] for at in rounds)
-            value = first.only("buffer") + self.data(phi.name)
-            if phi.name in ratios and first.known and second.known:
-                scale = self.graph.apply("exp2", done * math.log2(ratios[phi.name]))
-                value = self.graph.apply("floor", self.graph.product(first, scale))
-            elif third - second == second - first:
-                value = first + self.graph.product(done, second - first)
-            self._values[phi.name] = value
+        for name in starts:
+            self._values.pop(name, None)
+            self._variables[name] = partial(self._variable, name, rounds, done, ratios.get(name))
         return trips
+
+    def _variable(self, name: str, rounds: list[_Iteration], done: Formula, ratio: float | None) -> Formula:
+        """Its value after ``done`` iterations, judged by the first three."""
+        first, second, third = (at[name] for at in rounds)
+        if ratio and first.known and second.known:
+            scale = self.graph.apply("exp2", done * math.log2(ratio))
+            return self.graph.apply("floor", self.graph.product(first, scale))
+        if third - second == second - first:
+            return first + self.graph.product(done, second - first)
+        return first.only("buffer") + self.data(name)
 
     def _ratio(self, update: str) -> float | None:
         """By what an instruction multiplies or divides, where that is a constant."""
@@ -272,8 +282,10 @@ class Values:
 class _Iteration(Values):
     """The values in one given iteration of a loop."""
 
-    def __init__(self, around: Values, loop: Loop, variables: dict[str, Formula]) -> None:
-        vars(self).update(vars(around), _values=variables)
+    def __init__(self, around: Values, loop: Loop, before: Values, sources: dict[str, str]) -> None:
+        """Each of the loop's variables has the value that its source had ``before``."""
+        variables = {name: partial(before.__getitem__, source) for name, source in sources.items()}
+        vars(self).update(vars(around), _values={}, _variables=variables)
         self._around, self._loop = around, loop
 
     def __getitem__(self, name: str) -> Formula:
