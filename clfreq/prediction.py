@@ -18,6 +18,7 @@ from clfreq.gpu import catalog
 from clfreq.model import library, pareto
 from clfreq.model.curve import INTERVAL_90, Floats
 from clfreq.model.evidence import Evidence, Work
+from clfreq.reports import symbols
 
 Interval = tuple[float, float]
 
@@ -42,11 +43,16 @@ class Prediction:
     basis: str
     points: list[Point] = field(repr=False)
     choices: dict[str, Clocks]
+    symbol: str | None = None  # of a C++ kernel, whose name is this demangled
+    # What loops' trip counts depend on but was not given, and the value taken: None where each loop counted once.
+    guessed_bounds: dict[str, float | None] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,
+            "symbol": self.symbol,
             "features": dict(self.features),
+            "guessed_bounds": dict(self.guessed_bounds),
             "basis": self.basis,
             "points": [
                 {key: list(value) if isinstance(value, tuple) else value for key, value in vars(point).items()}
@@ -63,6 +69,8 @@ class Subject:
     name: str
     features: Mapping[str, float]
     evidence: Evidence
+    symbol: str | None = None
+    guessed_bounds: Mapping[str, float | None] = field(default_factory=dict)
 
 
 def table_of(gpu: str | Path | None) -> ClockTable:
@@ -73,24 +81,26 @@ def table_of(gpu: str | Path | None) -> ClockTable:
     return local_table()
 
 
-def _takes(kernel: Kernel, name: str) -> bool:
-    try:
-        launch.describe(kernel, None, {name: 1})
-    except InputError:
-        return False
-    return True
+def _subject(kernel: Kernel, evidence: Evidence, guessed_bounds: Mapping[str, float | None]) -> Subject:
+    demangled = symbols.demangle(kernel.name)
+    symbol = kernel.name if demangled else None
+    return Subject(demangled or kernel.name, kernel.shares, evidence, symbol, guessed_bounds)
 
 
 def subjects(kernels: Sequence[Kernel], global_size: Sequence[int] | None, args: Mapping[str, float]) -> list[Subject]:
     """Each kernel gets those of the arguments that it has. One that no kernel has is an error."""
     if not global_size and not args:
-        return [Subject(k.name, k.shares, Evidence(k.shares, k.fp64_share)) for k in kernels]
-    strays = {name for name in args if not any(_takes(kernel, name) for kernel in kernels)}
+        return [
+            _subject(k, Evidence(k.shares, k.fp64_share), dict.fromkeys(launch.guessed_bounds(k, None, {})))
+            for k in kernels
+        ]
+    strays = set(args).difference(*map(launch.scalars_of, kernels))
     found = []
     for kernel in kernels:
-        own = {name: value for name, value in args.items() if name in strays or _takes(kernel, name)}
+        own = {name: value for name, value in args.items() if name in strays or name in launch.scalars_of(kernel)}
         shares, fp64_share, work = launch.describe(kernel, global_size, own)
-        found.append(Subject(kernel.name, kernel.shares, Evidence(shares, fp64_share, Work(**work))))
+        guesses = launch.guessed_bounds(kernel, global_size, own)
+        found.append(_subject(kernel, Evidence(shares, fp64_share, Work(**work)), guesses))
     return found
 
 
@@ -109,7 +119,8 @@ def predict_one(
     intervals = _intervals(curve.speedup, curve.speedup_sd), _intervals(curve.energy, curve.energy_sd)
     points = [Point(*pair, *values) for pair, *values in zip(table.pairs, *columns, *intervals, strict=True)]
     choices = {name: pareto.choose(curve, Policy(name, max_slowdown)) for name in POLICIES}
-    return Prediction(subject.name, dict(subject.features), curve.basis, points, choices)
+    features, guesses = dict(subject.features), dict(subject.guessed_bounds)
+    return Prediction(subject.name, features, curve.basis, points, choices, subject.symbol, guesses)
 
 
 def predict(
@@ -124,7 +135,7 @@ def predict(
     """One prediction for each kernel of some OpenCL C, or of the file at a ``Path``.
 
     ``gpu`` is a known GPU's name or a ``device.json``; without it, the GPU in the machine. ``global_size`` and the
-    scalar ``args``, by name, describe a launch. Raises ``InputError`` with the cause.
+    scalar ``args``, by names such as ``n`` or ``p.steps``, describe a launch. Raises ``InputError`` with the cause.
     """
     table = table_of(gpu)
     found = library.find(table, model)

@@ -1,6 +1,6 @@
 """OpenCL C to LLVM IR to the ten features. LLVM itself is loaded only by the worker process.
 
-``modules`` gives the same features to CUDA's kernels, from their PTX.
+``modules`` gives the same features to CUDA's kernels, from their PTX, and ``spirv`` to a SPIR-V module's.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import os
 from dataclasses import asdict
 from pathlib import Path
 
-from clfreq.analysis import cache
+from clfreq.analysis import cache, spirv
 from clfreq.analysis.disposable import Worker
 from clfreq.analysis.types import MAX_SECONDS, MAX_SOURCE_BYTES, Analysis, Kernel, Unit
 from clfreq.core.errors import InputError, say
@@ -69,10 +69,15 @@ def analyse_source(source: str | bytes, options: str = "", folder: Path | None =
 
 
 def analyse_file(path: Path, options: str = "") -> list[Kernel]:
-    """OpenCL C, or a build's ``.ll``, ``.bc`` or ``.ptx``."""
+    """OpenCL C, C++ for OpenCL, or a build's ``.ll``, ``.bc``, ``.ptx`` or ``.spv``."""
     data, suffix = read_bytes(path, MAX_SOURCE_BYTES), path.suffix.lower()
+    if suffix == ".clcpp":
+        options = f"-cl-std=CLC++ {options}"
     try:
-        if suffix != ".bc":
+        is_spirv = spirv.is_spirv(data[:4].decode("latin-1"))
+        if suffix == ".spv" and not is_spirv:
+            raise InputError("this is no SPIR-V binary: it does not start with the magic number")
+        if suffix != ".bc" and not is_spirv:
             data = decode(data).encode()
         return _analyse_once(data, options, _LANGUAGES.get(suffix, "cl"), path.parent)
     except InputError as error:

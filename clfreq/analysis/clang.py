@@ -1,4 +1,4 @@
-"""OpenCL C to LLVM bitcode, by a real clang."""
+"""OpenCL C, or C++ for OpenCL, to LLVM bitcode, by a real clang."""
 
 from __future__ import annotations
 
@@ -10,23 +10,24 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from clfreq.analysis.types import Unit
 from clfreq.core.errors import InputError
 
 PRELUDE = Path(__file__).with_name("prelude.h")
 FLAGS = (
-    "-x cl -target nvptx64-nvidia-nvcl -nogpulib -cl-no-stdinc -nostdinc -Xclang -fdeclare-opencl-builtins "
+    "-target nvptx64-nvidia-nvcl -nogpulib -cl-no-stdinc -nostdinc -Xclang -fdeclare-opencl-builtins "
     "-emit-llvm -c -O2 -Xclang -disable-llvm-passes -w -fasm -fno-color-diagnostics -fno-crash-diagnostics "
     "-Wno-error=implicit-function-declaration -Wno-error=int-conversion -Wno-error=incompatible-pointer-types "
     "-Wno-error=implicit-int -D__OPENCL_VERSION__=300 -D__IMAGE_SUPPORT__=1 -D__NV_CL_C_VERSION=120 "
-    "-cl-kernel-arg-info"
+    "-cl-kernel-arg-info -Xclang -fdump-record-layouts -Xclang -fdump-record-layouts-canonical"
 )
 FEATURES_OF_3_0 = ("images", "3d_image_writes", "int64", "generic_address_space", "program_scope_global_variables")
 # Build options are the application's text. Only those that change the code are passed on.
 _PASSED_ON = re.compile(
     r"-cl-(single-precision-constant|denorms-are-zero|fp32-correctly-rounded-divide-sqrt|mad-enable|no-signed-zeros"
-    r"|unsafe-math-optimizations|finite-math-only|fast-relaxed-math|std=(CL|cl)(1\.[012]|[23]\.0))"
+    r"|unsafe-math-optimizations|finite-math-only|fast-relaxed-math|std=((CL|cl)(1\.[012]|[23]\.0)|(CLC|clc)\+\+(1\.0|2021)?))"
 )
 _TYPES = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float", "double", "half")
 _AS_TYPE = [
@@ -34,6 +35,12 @@ _AS_TYPE = [
     for name in [scalar + width for scalar in _TYPES for width in ("", "2", "3", "4", "8", "16")]
     + ["size_t", "ptrdiff_t", "intptr_t", "uintptr_t"]
 ]
+
+
+class Compiled(NamedTuple):
+    bitcode: bytes
+    paths: list[str]  # on which it depends; relative ones start from the current folder
+    layouts: str  # of its structures, for members.py
 
 
 def command() -> list[str]:
@@ -65,14 +72,18 @@ def known_options(options: str) -> list[str]:
     return known
 
 
-def _device_flags(extensions: str, options: list[str]) -> list[str]:
+def _device_flags(extensions: str) -> list[str]:
     names = [name for name in extensions.split() if re.fullmatch(r"cl_\w+", name, re.ASCII)]
     enabled = {*names, "cl_khr_3d_image_writes", *(f"__opencl_c_{name}" for name in FEATURES_OF_3_0)}
     if "cl_khr_fp64" in names:
         enabled.add("__opencl_c_fp64")
     flags = ["-Xclang", "-cl-ext=-all," + ",".join(f"+{name}" for name in sorted(enabled))]
-    flags += [f"-D{name}=1" for name in names]
-    return flags if any(option.startswith("-cl-std=") for option in options) else [*flags, "-cl-std=CL1.2"]
+    return flags + [f"-D{name}=1" for name in names]
+
+
+def _language_flags(options: list[str]) -> list[str]:
+    standards = [option for option in options if option.startswith("-cl-std=")] or ["-cl-std=CL1.2"]
+    return ["-x", "clcpp" if "++" in standards[-1] else "cl", standards[-1]]
 
 
 def _write_headers(headers: dict[str, str], root: Path) -> None:
@@ -93,23 +104,23 @@ def _included(rule: str, search: list[str]) -> list[str]:
     return sorted(files | hiding)
 
 
-def compile_unit(unit: Unit) -> tuple[bytes, list[str]]:
-    """The bitcode, and the paths on which it depends. Relative paths start from the current folder."""
+def compile_unit(unit: Unit) -> Compiled:
     options = known_options(unit.options)
     with tempfile.TemporaryDirectory(prefix="clfreq-") as scratch:
         _write_headers(unit.headers, Path(scratch, "headers"))
-        arguments = [*FLAGS.split(), *_AS_TYPE, *_device_flags(unit.extensions, options), "-include", str(PRELUDE)]
+        arguments = [*FLAGS.split(), *_AS_TYPE, *_language_flags(options), *_device_flags(unit.extensions)]
+        arguments += ["-include", str(PRELUDE), "-o", f"{scratch}/bitcode"]
         arguments += [f"-I{scratch}/headers", *options, "-I.", "-MD", "-MT", "x", "-MF", f"{scratch}/rule"]
-        done = subprocess.run(
-            [*command(), *arguments, "-o", "-", "-"], input=unit.source.encode("latin-1"), capture_output=True
-        )
+        done = subprocess.run([*command(), *arguments, "-"], input=unit.source.encode("latin-1"), capture_output=True)
         if done.returncode:
             raise InputError(_first_error(done.stderr.decode(errors="replace"), done.returncode))
         rule = os.fsdecode(Path(scratch, "rule").read_bytes())
+        bitcode = Path(scratch, "bitcode").read_bytes()
     search = [".", *(option[2:] for option in options if option.startswith("-I"))]
     own = (scratch, str(PRELUDE.parent))
     files = [path for path in _included(rule, search) if not os.path.normpath(Path(path).absolute()).startswith(own)]
-    return done.stdout, [path for path in files if os.path.basename(path) not in ("<stdin>", "-", PRELUDE.name)]
+    paths = [path for path in files if os.path.basename(path) not in ("<stdin>", "-", PRELUDE.name)]
+    return Compiled(bitcode, paths, done.stdout.decode(errors="replace"))
 
 
 def _first_error(log: str, status: int) -> str:

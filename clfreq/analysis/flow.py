@@ -89,6 +89,11 @@ class Instruction:
         """The opcode, or the built-in function that is called."""
         return plain_name(self.symbol) if self.opcode == "call" else self.opcode
 
+    @property
+    def inputs(self) -> list[str]:
+        """The names of all values and blocks that it mentions."""
+        return re.findall(rf"%{_NAME}", self.text)
+
     @cached_property
     def incoming(self) -> list[tuple[str, str]]:
         """Of a phi: each value, and the block that it comes from."""

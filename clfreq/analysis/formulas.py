@@ -72,6 +72,11 @@ class Graph:
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._places: dict[object, int] = {}
 
+    @property
+    def arguments(self) -> set[tuple[int, int]]:
+        """The index and offset of each that a formula has used."""
+        return {key[1:3] for key in self._nodes if key[0] == "argument"}
+
     def _node(self, op: str, inputs: tuple[Any, ...], leaves: frozenset[tuple[Any, ...]]) -> Formula:
         node = self._nodes.setdefault((op, *inputs), Node(op, inputs, leaves, len(self._nodes)))
         return Formula(((node, 1),))

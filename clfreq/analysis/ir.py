@@ -10,6 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from clfreq.analysis.flow import Block, callees, functions_in, read_blocks
+from clfreq.analysis.members import Layouts
 from clfreq.analysis.operations import FP64, Classifier, total_of
 from clfreq.analysis.plan import Planner
 from clfreq.analysis.types import Kernel
@@ -21,6 +22,7 @@ Module = Any  # an llvmlite ModuleRef
 BITCODE_MAGIC = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 TRIPLE = "nvptx64-nvidia-nvcl"
 _KERNEL_BODY = "__clang_ocl_kern_imp_"  # from clang 21, a kernel is a stub that calls this
+_NO_KERNELS = (_KERNEL_BODY, "_GLOBAL__sub_I_")  # the second constructs C++'s global objects
 _AGAINST_INLINING = re.compile(r'\b(noinline|optnone)\b|"(target|tune)-[\w-]+"="[^"]*"')
 _KERNEL = re.compile(
     r'^define (?=.*(?:\b(?:ptx|spir|amdgpu)_kernel |!kernel_arg_addr_space))[^@]*@("[^"]+"|[^(]+)', re.M
@@ -70,7 +72,7 @@ def _link(modules: list[bytes]) -> Module:
 
 def _prune(module: Module) -> set[str]:
     """Drop the helpers that no kernel calls, which can be most of a program. Returns the kernels' names."""
-    names = {name.strip('"') for name in _KERNEL.findall(str(module)) if not name.startswith(_KERNEL_BODY)}
+    names = {name.strip('"') for name in _KERNEL.findall(str(module)) if not name.startswith(_NO_KERNELS)}
     for function in module.functions:
         if not function.is_declaration and function.name not in names:
             function.linkage = "internal"
@@ -120,11 +122,11 @@ def _counted(name: str, functions: Mapping[str, str], triple: str, callers: Sequ
     return blocks
 
 
-def count_kernels(modules: list[bytes]) -> list[Kernel]:
+def count_kernels(modules: list[bytes], layouts: Layouts) -> list[Kernel]:
     linked = _link(modules)
     names = _prune(linked)
     text = str(_optimise(str(linked), names))
-    functions, planner = functions_in(text), Planner(text)
+    functions, planner = functions_in(text), Planner(text, layouts)
     kernels = []
     for name in filter(names.__contains__, functions):
         blocks = _counted(name, functions, linked.triple)

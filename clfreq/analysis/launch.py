@@ -1,11 +1,10 @@
-"""The work of one launch: a kernel's plan, evaluated for a fixed sample of work-items and iterations."""
+"""The work of one launch: a kernel's plan, evaluated for a sample of work-items and iterations."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-import operator
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,29 +13,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clfreq.analysis.formulas import DATA, IDS
-from clfreq.analysis.operations import FLOATING, FP64, MORE, MORE_FP32, MORE_FP64, MORE_INT, MORE_SF
-from clfreq.analysis.types import DEFAULT_TRIPS, PITCH, Kernel
+from clfreq.analysis import steps
+from clfreq.analysis.formulas import IDS
+from clfreq.analysis.operations import FLOATING, FP64, FUSED, MORE, MORE_FP32, MORE_FP64, MORE_INT, MORE_SF, WAITS
+from clfreq.analysis.sample import Grid
+from clfreq.analysis.steps import Evaluated, Plan
+from clfreq.analysis.types import DEFAULT_TRIPS, GLOBAL_SIZE, LOCAL_SIZE, PITCH, Kernel
 from clfreq.core.errors import InputError
 from clfreq.core.features import FEATURES, shares
 from clfreq.system.files import MB
 
-SAMPLES = 256
 DEFAULT_GLOBAL = ((1 << 20,), (1024, 1024), (128, 128, 64))  # by the dimensions that the kernel uses
 DEFAULT_LOCAL = ((256,), (16, 16), (8, 8, 4))
-MAX_TRIPS = 2.0**40
 # More than any GPU's cache holds, and about as many work-items as a large one runs at a time.
 CACHE_BYTES, RESIDENT_ITEMS = 64 * MB, 1 << 18
-
-# Each row takes each of SAMPLES evenly spaced fractions once, and any two rows fill the square evenly.
-_STRIDES = (1, 99, 67, 115, 41, 27, 75, 23, 105, 59, 47)
-_FRACTIONS = [
-    ((np.arange(SAMPLES) * stride + 37 * row) % SAMPLES + 0.5) / SAMPLES for row, stride in enumerate(_STRIDES)
-]
-_GROUP, _LOCAL, _PROGRESS, _DATA = _FRACTIONS[0:6:2], _FRACTIONS[1:6:2], _FRACTIONS[6:10], _FRACTIONS[10]
-_MEAN = np.full(SAMPLES, 1 / SAMPLES)
-
-Sampled = Any  # a number, or an array with one for each sample
+FUSED_IN_ROUTINES = 1 / 3  # of their operations, which ride along in a multiply-add
+NAMES_LISTED = 24  # of a kernel's arguments, in an error
 
 
 class Description(NamedTuple):
@@ -45,97 +37,45 @@ class Description(NamedTuple):
     work: dict[str, float]  # the launch's totals
 
 
-def _trips(steps: Sampled) -> Sampled:
-    if isinstance(steps, float):
-        return max(steps, 0.0) + 1 if steps < MAX_TRIPS else float(DEFAULT_TRIPS)
-    return np.where(steps < MAX_TRIPS, np.maximum(steps, 0.0) + 1, DEFAULT_TRIPS)
-
-
-def _bitwise(op: Callable[[Any, Any], Any]) -> Callable[[Sampled, Sampled], Sampled]:
-    return lambda a, b: op(np.asarray(a).astype(np.int64), np.asarray(b).astype(np.int64)) * 1.0
-
-
-def _comparison(op: Callable[[Any, Any], Any]) -> Callable[[Sampled, Sampled], Sampled]:
-    return lambda a, b: op(a, b) * 1.0
-
-
-_OPERATIONS: dict[str, Callable[..., Sampled]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "div": np.divide,
-    "quotient": lambda a, b: np.trunc(np.divide(a, b)),
-    "rem": lambda a, b: a - np.floor(np.divide(a, b)) * b,
-    "min": np.minimum,
-    "max": np.maximum,
-    "trips_to": lambda distance, step: _trips(np.ceil(np.divide(distance, step))),
-    "trips_past": lambda distance, step: _trips(np.floor(np.divide(distance, step)) + 1),
-    **{name: getattr(np, name) for name in ("abs", "floor", "ceil", "sqrt", "exp2", "log2")},
-    **{name: _bitwise(getattr(np, f"bitwise_{name}")) for name in ("and", "or", "xor")},
-    **{name: _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
-}
-
-
 @dataclass(frozen=True)
 class _Launch:
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
+    guessed_sizes: dict[str, float]  # those of the two that were not given
     argument: Callable[[int, int, str], float | None]  # by index, offset and struct format
     buffer_bytes: Mapping[int, int]
 
-
-@functools.lru_cache(maxsize=64)
-def _grid(size: int, local: int, dimension: int) -> dict[str, Sampled]:
-    groups = float(-(-size // local))
-    group, within = np.floor(_GROUP[dimension] * groups), np.floor(_LOCAL[dimension] * local)
-    ids = (np.minimum(group * local + within, size - 1.0), within, group)
-    sizes = {"global_size": float(size), "local_size": float(local), "num_groups": groups}
-    return sizes | dict(zip(IDS, ids, strict=True))
+    def given(self, index: int, offset: int, code: str) -> float | None:
+        value = self.argument(index, offset, code)
+        return float(value) if value is not None and math.isfinite(value) else None
 
 
-def _argument(plan: dict[str, Any], launch: _Launch, index: int, offset: int, code: str) -> float:
-    value = launch.argument(index, offset, code)
-    if value is not None and math.isfinite(value):
-        return float(value)
-    extent = plan["parameters"][index][3]
+def _scalar(plan: Plan, index: int, offset: int) -> dict[str, Any]:
+    return next(each for each in plan["scalars"] if (each["index"], each["offset"]) == (index, offset))
+
+
+def _argument(plan: Plan, launch: _Launch, index: int, offset: int, code: str) -> float:
+    if (value := launch.given(index, offset, code)) is not None:
+        return value
     if code in "efd":
         return 1.0
+    extent = _scalar(plan, index, offset)["extent"]
     if extent == PITCH:
         extent = 0 if len(launch.global_size) > 1 else None
     return float(DEFAULT_TRIPS if extent is None else (*launch.global_size, 1, 1)[extent])
 
 
-def _run(plan: dict[str, Any], launch: _Launch) -> list[Sampled]:
-    """The value of each step."""
-    values: list[Sampled] = []
-    sizes, local = (*launch.global_size, 1, 1), (*launch.local_size, 1, 1)
-    for step in plan["steps"]:
-        op = step[0]
-        if function := _OPERATIONS.get(op):
-            value = function(values[step[1]], values[step[2]]) if len(step) == 3 else function(values[step[1]])
-        elif op == "number":
-            value = float(step[1])
-        elif op == "argument":
-            value = _argument(plan, launch, *step[1:])
-        elif op == "progress":
-            value = _PROGRESS[(step[1] - 1) % len(_PROGRESS)]
-        elif op in (DATA, "buffer", "bytes"):
-            value = _DATA if op == DATA else 0.0
-        else:
-            value = _grid(sizes[step[1]], local[step[1]], step[1])[op]
-        values.append(value)
-    return values
+def _evaluate(plan: Plan, launch: _Launch) -> Evaluated:
+    sizes, local = (*launch.global_size, 1, 1)[:3], (*launch.local_size, 1, 1)[:3]
+    return steps.evaluate(plan, Grid(sizes, local, local), functools.partial(_argument, plan, launch))
 
 
-def _mean(value: Sampled) -> float:
-    return float(value if isinstance(value, float) else value.dot(_MEAN))
-
-
-def _dram_bytes(stream: dict[str, Any], values: list[Sampled], items: float, buffer_bytes: float) -> float:
+def _dram_bytes(stream: dict[str, Any], found: Evaluated, items: float, buffer_bytes: float) -> float:
     """What is touched reaches DRAM once, in whole sectors, and again in each pass if no cache can hold it."""
     touched, first, last, passes = 0.0, math.inf, -math.inf, 1.0
     for access in stream["accesses"]:
-        weight, address = values[access["weight"]], values[access["address"]]
-        runs = _mean(weight) * items
+        weight, address = found.values[access["weight"]], found.values[access["address"]]
+        runs = found.mean(access["weight"]) * items
         if not runs > 0:
             continue
         low = high = address
@@ -147,16 +87,16 @@ def _dram_bytes(stream: dict[str, Any], values: list[Sampled], items: float, buf
             low, high = 0.0, math.inf
         first, last = min(first, low), max(last, high)
         unbounded = access["gather"] and buffer_bytes == math.inf
-        again = _mean(values[access["passes"]])
+        again = found.mean(access["passes"])
         touched += min(runs / again * access["bytes" if unbounded else "sector_bytes"], high - low)
         passes = max(passes, again)
     footprint = float(max(0.0, min(touched * stream["scale"], last - first, buffer_bytes)))
     return footprint * passes if footprint * min(1.0, RESIDENT_ITEMS / items) > CACHE_BYTES else footprint
 
 
-def _summary(each: Mapping[str, float], items: float, dram_bytes: float) -> Description:
+def _summary(each: Mapping[str, float], items: float, dram_bytes: float, parallel_items: float) -> Description:
     """From the operations of the mean work-item."""
-    counts = {name: max(0.0, each.get(name, 0.0)) for name in (*FEATURES, FP64, *MORE)}
+    counts = {name: max(0.0, each.get(name, 0.0)) for name in (*FEATURES, FP64, FUSED, WAITS, *MORE)}
     floating = sum(counts[name] for name in sorted(FLOATING))
     work = {
         "fp32_ops": max(0.0, floating - counts[FP64]) + counts[MORE_FP32],
@@ -166,59 +106,114 @@ def _summary(each: Mapping[str, float], items: float, dram_bytes: float) -> Desc
         "local_ops": counts["loc_access"],
         "global_ops": counts["gl_access"],
     }
-    work = {"dram_bytes": dram_bytes, **{name: count * items for name, count in work.items()}, "items": items}
+    fused = counts[FUSED] + FUSED_IN_ROUTINES * counts[MORE_FP32]
+    work |= {"fp32_instructions": max(0.0, work["fp32_ops"] - fused), "load_waits": counts[WAITS]}
+    work = {name: count * items for name, count in work.items()}
+    work |= {"dram_bytes": dram_bytes, "items": items, "parallel_items": parallel_items}
     return Description(shares(counts), min(1.0, counts[FP64] / (floating or 1)), work)
+
+
+def _parallel_share(plan: Plan, found: Evaluated) -> float:
+    """The mean work-item's operations over the busiest one's."""
+    operations = sum((found.values[step] * sum(counts.values()) for step, counts in plan["counts"]), 0.0)
+    most = operations if isinstance(operations, float) else operations.max()
+    return min(1.0, max(0.0, found.sample.mean(operations) / float(most))) if most > 0 else 1.0
 
 
 def _describe(kernel: Kernel, launch: _Launch) -> Description:
     items = float(math.prod(launch.global_size))
     if plan := kernel.plan:
         with np.errstate(all="ignore"), contextlib.suppress(ArithmeticError):
-            values = _run(plan, launch)
+            found = _evaluate(plan, launch)
             each: dict[str, float] = defaultdict(float)
             for step, counts in plan["counts"]:
-                runs = _mean(values[step])
+                runs = found.mean(step)
                 for name, count in counts.items():
                     each[name] += runs * count
             dram_bytes = sum(
-                _dram_bytes(stream, values, items, launch.buffer_bytes.get(stream["buffer"]) or math.inf)
+                _dram_bytes(stream, found, items, launch.buffer_bytes.get(stream["buffer"]) or math.inf)
                 for stream in plan["streams"]
             )
             if math.isfinite(sum(each.values()) * items + dram_bytes):
-                return _summary(each, items, float(dram_bytes))
+                return _summary(each, items, float(dram_bytes), items * _parallel_share(plan, found))
     moved = min(4 * kernel.counts["gl_access"] * items, 2.0 * sum(launch.buffer_bytes.values()) or math.inf)
-    return _summary({**kernel.counts, FP64: kernel.fp64}, items, moved)
+    return _summary({**kernel.counts, FP64: kernel.fp64}, items, moved, items)
+
+
+def _guesses_for(loop: dict[str, Any], plan: Plan, launch: _Launch) -> dict[str, float]:
+    guesses = {loop["uncounted"]: float(DEFAULT_TRIPS)} if loop["uncounted"] else {}
+    for index, offset, code in loop["arguments"]:
+        if launch.given(index, offset, code) is None:
+            guesses[_scalar(plan, index, offset)["name"]] = _argument(plan, launch, index, offset, code)
+    return guesses | {name: size for name, size in launch.guessed_sizes.items() if name in loop["sizes"]}
+
+
+def _guesses(kernel: Kernel, launch: _Launch) -> dict[str, float]:
+    """What stood in for each unknown on which the trip count of a loop that runs depends."""
+    if not (plan := kernel.plan):
+        return {}
+    loops = [(loop, guesses) for loop in plan["loops"] if (guesses := _guesses_for(loop, plan, launch))]
+    with np.errstate(all="ignore"), contextlib.suppress(ArithmeticError):
+        if loops:
+            found = _evaluate(plan, launch)
+            loops = [(loop, guesses) for loop, guesses in loops if found.mean(loop["entered"]) > 0]
+    return {name: value for _, guesses in loops for name, value in guesses.items()}
 
 
 def _sizes(
     kernel: Kernel, global_size: Sequence[int] | None, local_size: Sequence[int] | None
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, float]]:
+    guessed: dict[str, float] = {}
     if not global_size:
         used = [step[1] for step in (kernel.plan or {}).get("steps", ()) if step[0] in IDS]
         global_size = DEFAULT_GLOBAL[max(used, default=0)]
+        guessed[GLOBAL_SIZE] = float(math.prod(global_size))
     sizes = tuple(min(max(1, int(size)), 1 << 64) for size in global_size[:3])
     if not local_size or len(local_size) < len(sizes) or min(local_size) < 1:
         local_size = DEFAULT_LOCAL[len(sizes) - 1]
-    return sizes, tuple(min(int(local), size) for local, size in zip(local_size, sizes, strict=False))
+        guessed[LOCAL_SIZE] = float(math.prod(map(min, local_size, sizes)))
+    return sizes, tuple(min(int(local), size) for local, size in zip(local_size, sizes, strict=False)), guessed
 
 
-def _by_index(kernel: Kernel, args: Mapping[str, float]) -> dict[int, float]:
-    """Arguments by index. Raises InputError for a name that is not one of the kernel's scalars."""
-    parameters = enumerate(kernel.plan["parameters"] if kernel.plan else ())
-    indices = {name: index for index, (name, _, kind, _) in parameters if kind == "scalar"}
+def scalars_of(kernel: Kernel) -> dict[str, tuple[int, int]]:
+    """The numbers that a launch passes by value, by name: each one's argument, and its offset in that."""
+    return {each["name"]: (each["index"], each["offset"]) for each in (kernel.plan or {}).get("scalars", ())}
+
+
+def _by_place(kernel: Kernel, args: Mapping[str, float]) -> dict[tuple[int, int], float]:
+    """Raises InputError for a name that is not one of the kernel's scalars."""
+    places = scalars_of(kernel)
     for name, value in args.items():
-        if name not in indices:
-            raise InputError(f"{kernel.name} has no scalar argument {name!r}; it has {', '.join(indices) or 'none'}")
+        if name not in places:
+            listed = ", ".join([*places][:NAMES_LISTED]) + " and more" * (len(places) > NAMES_LISTED)
+            raise InputError(f"{kernel.name} has no scalar argument {name!r}; it has {listed or 'none'}")
         if not math.isfinite(value):
             raise InputError(f"the argument {name} is {value}, not a finite number")
-    return {indices[name]: value for name, value in args.items()}
+    return {places[name]: value for name, value in args.items()}
 
 
 def _named_launch(kernel: Kernel, global_size: Sequence[int] | None, args: Mapping[str, float]) -> _Launch:
     if global_size and (len(global_size) > 3 or min(global_size) < 1):
         raise InputError("a global size is one to three positive numbers")
-    given = _by_index(kernel, args) if kernel.plan else {}
-    return _Launch(*_sizes(kernel, global_size, None), lambda index, *_: given.get(index), {})
+    given = _by_place(kernel, args) if kernel.plan else {}
+    return _Launch(*_sizes(kernel, global_size, None), lambda index, offset, _: given.get((index, offset)), {})
+
+
+def _live_launch(
+    kernel: Kernel,
+    global_size: Sequence[int] | None,
+    local_size: Sequence[int] | None,
+    scalars: Mapping[int, bytes],
+    buffer_bytes: Mapping[int, int],
+) -> _Launch:
+    def argument(index: int, offset: int, code: str) -> float | None:
+        raw, size = scalars.get(index) or b"", struct.calcsize(f"={code}")
+        whole = kernel.plan and kernel.plan["parameters"][index][2] == "scalar"
+        fits = len(raw) == size if whole else 0 <= offset <= len(raw) - size
+        return struct.unpack_from(f"={code}", raw, offset)[0] if fits else None
+
+    buffers = {index: min(size, 1 << 64) for index, size in buffer_bytes.items() if size and size > 0}
+    return _Launch(*_sizes(kernel, global_size, local_size), argument, buffers)
 
 
 def describe(kernel: Kernel, global_size: Sequence[int] | None, args: Mapping[str, float]) -> Description:
@@ -226,17 +221,9 @@ def describe(kernel: Kernel, global_size: Sequence[int] | None, args: Mapping[st
     return _describe(kernel, _named_launch(kernel, global_size, args))
 
 
-def reach(kernel: Kernel, global_size: Sequence[int], args: Mapping[str, float]) -> dict[int, float]:
-    """About how many bytes into each buffer a launch goes, by argument index, leaving out indices read from data."""
-    ends: dict[int, float] = defaultdict(float)
-    with np.errstate(all="ignore"):
-        values = _run(kernel.plan, _named_launch(kernel, global_size, args)) if kernel.plan else []
-        for stream in kernel.plan["streams"] if kernel.plan else ():
-            for access in stream["accesses"]:
-                if not access["gather"]:
-                    end = np.max(np.where(values[access["weight"]] > 0, values[access["address"]], 0))
-                    ends[stream["buffer"]] = max(ends[stream["buffer"]], float(end) + access["offsets"][1])
-    return ends
+def guessed_bounds(kernel: Kernel, global_size: Sequence[int] | None, args: Mapping[str, float]) -> dict[str, float]:
+    """The defaults that ``describe`` takes for loops' bounds, by the name of what is not known."""
+    return _guesses(kernel, _named_launch(kernel, global_size, args))
 
 
 def describe_live(
@@ -247,12 +234,23 @@ def describe_live(
     buffer_bytes: Mapping[int, int],
 ) -> Description:
     """For a launch that a tap saw: the bytes given to clSetKernelArg and the buffers' sizes, by argument index."""
+    return _describe(kernel, _live_launch(kernel, global_size, local_size, scalars, buffer_bytes))
 
-    def argument(index: int, offset: int, code: str) -> float | None:
-        raw, size = scalars.get(index) or b"", struct.calcsize(f"={code}")
-        whole = kernel.plan and kernel.plan["parameters"][index][2] == "scalar"
-        fits = len(raw) == size if whole else 0 <= offset <= len(raw) - size
-        return struct.unpack_from(f"={code}", raw, offset)[0] if fits else None
 
-    buffers = {index: min(size, 1 << 64) for index, size in buffer_bytes.items() if size and size > 0}
-    return _describe(kernel, _Launch(*_sizes(kernel, global_size, local_size), argument, buffers))
+def guessed_bounds_live(
+    kernel: Kernel, global_size: Sequence[int] | None, local_size: Sequence[int] | None, scalars: Mapping[int, bytes]
+) -> dict[str, float]:
+    return _guesses(kernel, _live_launch(kernel, global_size, local_size, scalars, {}))
+
+
+def reach(kernel: Kernel, global_size: Sequence[int], args: Mapping[str, float]) -> dict[int, float]:
+    """About how many bytes into each buffer a launch goes, by argument index, leaving out indices read from data."""
+    ends: dict[int, float] = defaultdict(float)
+    if plan := kernel.plan:
+        values = _evaluate(plan, _named_launch(kernel, global_size, args)).values
+        for stream in plan["streams"]:
+            for access in stream["accesses"]:
+                if not access["gather"]:
+                    end = np.max(np.where(values[access["weight"]] > 0, values[access["address"]], 0))
+                    ends[stream["buffer"]] = max(ends[stream["buffer"]], float(end) + access["offsets"][1])
+    return ends

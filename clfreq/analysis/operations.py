@@ -14,6 +14,8 @@ Counts = Mapping[str, int]
 FP64 = "fp64"  # counted beside the features
 # Also beside them, for a launch's work: what the GPU executes on top of the features, by the unit that does it.
 MORE = MORE_INT, MORE_FP32, MORE_FP64, MORE_SF = "more_int", "more_fp32", "more_fp64", "more_sf"
+FUSED = "fused"  # single-precision multiply-adds: two operations in one instruction
+WAITS = "waits"  # for loads from global memory; those that can be under way together are one
 FLOATING = {"float_add", "float_mul", "float_div", "sf"}
 
 
@@ -57,6 +59,7 @@ SMALL_STEPS = re.compile(
 )
 # Rough lengths of the routines that stand for one operation, in operations.
 INTEGER_DIVISION, DIVISION_BY_CONSTANT, FLOAT_DIVISION, LONG_FUNCTION = 16, 3, 4, 24
+GLOBAL_ID = 3  # two special registers are read, and a multiply-add joins them
 SHORT_FUNCTIONS = {"sqrt": 3, "rsqrt": 3, "exp2": 3, "exp": 10, "exp10": 10}
 WITH_A_ROOT = {"length", "distance", "normalize", "fast_length", "fast_distance", "fast_normalize"}
 MEMORY_BUILT_INS = re.compile(r"v(load|store)|atom(ic)?_(?!work_item_fence)|async_work_group")
@@ -80,7 +83,7 @@ def add_up(counts: Iterable[Counts]) -> Counter[str]:
     for each in counts:
         for name, count in each.items():
             total[name] += count
-    return total
+    return +total
 
 
 def total_of(blocks: Iterable[Block]) -> Counter[str]:
@@ -154,9 +157,15 @@ def _computation(opcode: str, text: str) -> Counts:
     if opcode == "call" and action in BUILT_INS and parts:
         type_name = type_of(parts[0])
         counts = _arithmetic(BUILT_INS[action], type_name)
+        if not counts[FP64]:
+            counts[FUSED] = min(counts["float_mul"], counts["float_add"])
         if action in WITH_A_ROOT:
             counts += _arithmetic(["sf"], "double" if "double" in type_name else "float")
         return counts if re.match(r"_Z\d+(native|half)_", instruction.symbol) else _lowered(counts, action)
+    if action == "getelementptr":  # a constant offset is part of the access
+        return {MORE_INT: sum(name.startswith("%") for name in instruction.operands[2:])}
+    if action == "get_global_id":
+        return {MORE_INT: GLOBAL_ID}
     return {MORE_INT: _lanes(text)} if SMALL_STEPS.fullmatch(action) else {}
 
 

@@ -1,6 +1,8 @@
 """A kernel's plan: how often each operation runs and which bytes it touches, as formulas of the launch.
 
-parameters  [name, type, kind, extent]; kind is scalar, bytes, buffer or local; extent: see Values.extents
+parameters  [name, type, kind]; kind is scalar, bytes, buffer or local
+scalars     the numbers passed by value, members of structures too: name, index, offset, extent (see Values.extents)
+loops       each whose trip count is no constant: what that depends on, and a step for how often the loop is entered
 steps       see Graph
 counts      [step, operations]: a work-item does these operations as often as the step says
 streams     for each buffer and direction, a few of its accesses; see _Access
@@ -9,28 +11,35 @@ streams     for each buffer and direction, a few of its accesses; see _Access
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from clfreq.analysis.flow import Block, Instruction, Loop, Types, operand, split, type_of
 from clfreq.analysis.formulas import Formula, Graph, number, total
-from clfreq.analysis.operations import pointers_of, total_of
-from clfreq.analysis.types import SECTOR_BYTES
+from clfreq.analysis.members import Layouts, Member
+from clfreq.analysis.operations import WAITS, pointers_of, total_of
+from clfreq.analysis.types import GLOBAL_SIZE, IN_MEMORY, LOCAL_SIZE, SECTOR_BYTES, TOO_LONG
 from clfreq.analysis.values import FORMATS, Values, joined
 
 # A plan is evaluated for each new launch, so it is kept short. Past so many steps, these count as data.
 STEPS_FOR_GUARDS, STEPS_FOR_LOOPS, STEPS_FOR_ADDRESSES = 120, 200, 280
 ACCESSES_PER_STREAM = 4
+MAX_MEMBERS = 1024  # of one argument
+UNROLLED = 4  # iterations of a plain loop whose loads a GPU's compiler starts together
+_SIZE_OF = dict.fromkeys(("global_size", "global_id", "num_groups", "group_id"), GLOBAL_SIZE)
+_SIZE_OF |= dict.fromkeys(("local_size", "local_id"), LOCAL_SIZE)
+_LOADS = ("load", "vload", "read_image")
 _MANGLED_BYTES = {"c": 1, "h": 1, "s": 2, "t": 2, "Dh": 2, "l": 8, "m": 8, "d": 8}
 
 
 class Planner:
     """For the kernels of one optimised module, given as text."""
 
-    def __init__(self, module: str) -> None:
-        self._types = Types(module)
+    def __init__(self, module: str, layouts: Layouts) -> None:
+        self._types, self._layouts = Types(module), layouts
         self._metadata = dict(re.findall(r'^(!\d+) = !\{(!".*)\}', module, re.M))
 
     def _strings(self, text: str, name: str) -> dict[int, str]:
@@ -41,27 +50,50 @@ class Planner:
         """``head`` is the kernel's first line, from its first parameter on."""
         graph = Graph()
         names, types = self._strings(head, "kernel_arg_name"), self._strings(head, "kernel_arg_base_type")
-        arguments, parameters = {}, []
+        arguments, parameters, members = {}, [], list[tuple[int, Member]]()
         for index, part in enumerate(split(head)):
-            kind, declared = type_of(part), types.get(index, type_of(part))
+            name, kind, declared = names.get(index) or f"arg{index}", type_of(part), types.get(index, type_of(part))
             if kind in FORMATS and not declared.startswith("image"):
                 code = FORMATS[kind].upper() if re.match("u(char|short|int|long)", declared) else FORMATS[kind]
                 kind, value = "scalar", graph.leaf("argument", index, 0, code)
+                members.append((index, Member(name, 0, code)))
+            elif kind[0] == "<" or " byval(" in part:
+                kind, value = "bytes", graph.leaf("bytes", index)
+                members += [(index, each) for each in islice(self._layouts.members(name, declared), MAX_MEMBERS)]
             else:
-                kind = "bytes" if kind[0] == "<" or " byval(" in part else "buffer"
-                value = graph.leaf(kind, index)
-                kind = "local" if "addrspace(3)" in part else kind
+                kind, value = "local" if "addrspace(3)" in part else "buffer", graph.leaf("buffer", index)
             arguments[operand(part)] = value
-            parameters.append([names.get(index) or f"arg{index}", declared, kind])
-        walk = _Walk(Values(graph, self._types, blocks, arguments))
+            parameters.append([name, declared, kind])
+        unsigned = {(index, member.offset) for index, member in members if member.code.isupper()}
+        walk = _Walk(Values(graph, self._types, blocks, arguments, unsigned))
         for block in blocks:
             walk.visit(block)
-        return {
-            "counts": walk.counts(),
-            "streams": walk.streams(),
-            "parameters": [[*parameter, walk.values.extents.get(i)] for i, parameter in enumerate(parameters)],
-            "steps": graph.steps,
-        }
+        plan: dict[str, Any] = {"counts": walk.counts(), "streams": walk.streams(), "loops": walk.loops()}
+        scalars = _scalars(members, [name for name, *_ in parameters], graph, walk.values.extents)
+        return plan | {"parameters": parameters, "scalars": scalars, "steps": graph.steps}
+
+
+def _scalars(
+    members: list[tuple[int, Member]], names: list[str], graph: Graph, extents: dict[tuple[int, int], int]
+) -> list[dict[str, Any]]:
+    """A member that the source does not name, as in a build's IR, goes by its offset."""
+    places = {member.name: (index, member.offset) for index, member in members}
+    for index, offset in sorted(graph.arguments - set(places.values())):
+        places[f"{names[index]}@{offset}"] = index, offset
+    return [
+        {"name": name, "index": index, "offset": offset, "extent": extents.get((index, offset))}
+        for name, (index, offset) in places.items()
+    ]
+
+
+def _load_depth(block: Block) -> int:
+    """The longest chain of loads from global memory in which each needs the one before."""
+    depths: dict[str, int] = {}
+    for instruction in block.instructions:
+        is_load = bool(instruction.counts.get("gl_access")) and instruction.action.startswith(_LOADS)
+        if is_load or (depths and instruction.name and instruction.opcode != "phi"):
+            depths[instruction.name] = is_load + max((depths.get(name, 0) for name in instruction.inputs), default=0)
+    return max(depths.values(), default=0)
 
 
 @dataclass
@@ -82,22 +114,36 @@ class _Walk:
         self._arriving: dict[Block, Formula] = {}
         self._entering: dict[Loop, Formula] = {}
         self._trips: dict[Loop, Formula] = {}
-        self._counts: dict[Formula, Counter[str]] = defaultdict(Counter)
+        self._uncounted: dict[Loop, str] = {}  # and why
+        self._counts: dict[Formula, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._streams: dict[tuple[int, bool], dict[tuple[Formula, Formula], _Access]] = defaultdict(dict)
 
     def visit(self, block: Block) -> None:
         weight = self._arriving.get(block, number(0 if block.predecessors else 1))
         if block.loops and (loop := block.loops[-1]).header is block:
             self._entering[loop] = weight
-            self._trips[loop] = self.values.enter(loop, len(self._graph.steps) < STEPS_FOR_LOOPS)
+            has_room = len(self._graph.steps) < STEPS_FOR_LOOPS
+            self._trips[loop] = self.values.enter(loop, has_room)
+            if loop not in self.values.counted:
+                self._uncounted[loop] = IN_MEMORY if has_room else TOO_LONG
             weight = self._times(weight, self._trips[loop])
-        self._counts[weight].update(total_of([block]))
+        for name, count in total_of([block]).items():
+            self._counts[weight][name] += count
+        if waits := _load_depth(block):
+            self._counts[weight][WAITS] += waits / UNROLLED if self._is_plain_loop(block) else waits
         for instruction in block.instructions:
             if instruction.counts.get("gl_access"):
                 for address, size, writes in self._touched(instruction):
                     self._note(block, weight, address, size, writes)
         for successor, share in self._leaving(block, weight):
             self._arriving[successor] = self._arriving.get(successor, number(0)) + share
+
+    def _is_plain_loop(self, block: Block) -> bool:
+        """One counted block, with no store or barrier that the next iteration's loads would have to wait for."""
+        if not block.loops or len(block.loops[-1].blocks) > 1 or block.loops[-1] not in self.values.counted:
+            return False
+        others = (each for each in block.instructions if not each.action.startswith(_LOADS))
+        return not any(each.counts.get("gl_access") or "barrier" in each.action for each in others)
 
     def _times(self, weight: Formula, factor: Formula) -> Formula:
         if weight.terms and factor.terms and weight.constant:  # in one node, which a merge cancels
@@ -190,6 +236,20 @@ class _Walk:
                 for name, count in counts.items() if factor else ():
                     by_step[self._graph.keep(Formula(terms, 0 if terms else 1))][name] += count * factor
         return [[step, dict(counts)] for step, counts in by_step.items()]
+
+    def loops(self) -> list[dict[str, Any]]:
+        loops: list[dict[str, Any]] = []
+        for loop, trips in self._trips.items():
+            if trips.terms or loop in self._uncounted:
+                has_room = len(self._graph.steps) < STEPS_FOR_ADDRESSES
+                entry = {
+                    "entered": self._graph.keep(self._entering[loop] if has_room else number(1)),
+                    "uncounted": self._uncounted.get(loop),
+                    "sizes": sorted({_SIZE_OF[leaf[0]] for leaf in trips.leaves if leaf[0] in _SIZE_OF}),
+                    "arguments": sorted(leaf[1:] for leaf in trips.leaves if leaf[0] == "argument"),
+                }
+                loops += [entry] * (entry not in loops)
+        return loops
 
     def streams(self) -> list[dict[str, Any]]:
         """Of many accesses to a buffer the first and the last are kept, as they mostly lie at its two ends."""

@@ -1,6 +1,13 @@
 /* The types, constants and macros of the OpenCL C specification, which the bundled clang has no header for.
  * Built-in functions come from -fdeclare-opencl-builtins. The result is only counted, never run. */
 
+/* The OpenCL C that the language is, or that this C++ for OpenCL builds on. */
+#ifdef __OPENCL_CPP_VERSION__
+#define __CLFREQ_VERSION (__OPENCL_CPP_VERSION__ == 100 ? 200 : 300)
+#else
+#define __CLFREQ_VERSION __OPENCL_C_VERSION__
+#endif
+
 typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned int uint;
@@ -25,22 +32,26 @@ __CLFREQ_VECTORS(double)
 __CLFREQ_VECTORS(half)
 #endif
 
+#ifdef __OPENCL_CPP_VERSION__
+#define NULL nullptr
+#else
 #define NULL ((void *)0)
+#endif
 #define __kernel_exec(X, T) __kernel __attribute__((work_group_size_hint(X, 1, 1))) __attribute__((vec_type_hint(T)))
 #define kernel_exec __kernel_exec
-#if __OPENCL_C_VERSION__ >= 120
+#if __CLFREQ_VERSION >= 120
 int printf(__constant const char *, ...);
 #endif
 
 /* Feature macros that the compiler leaves to the header. */
-#if __OPENCL_C_VERSION__ >= 200
+#if __CLFREQ_VERSION >= 200
 #define __opencl_c_atomic_order_acq_rel 1
 #define __opencl_c_atomic_order_seq_cst 1
 #define __opencl_c_atomic_scope_device 1
 #define __opencl_c_atomic_scope_all_devices 1
 #define __opencl_c_work_group_collective_functions 1
 #endif
-#if __OPENCL_C_VERSION__ == 200
+#if __CLFREQ_VERSION == 200
 #define __opencl_c_generic_address_space 1
 #define __opencl_c_program_scope_global_variables 1
 #define __opencl_c_read_write_images 1
@@ -151,13 +162,13 @@ typedef uint cl_mem_fence_flags;
 #define CLK_LOCAL_MEM_FENCE 1
 #define CLK_GLOBAL_MEM_FENCE 2
 #define CLK_IMAGE_MEM_FENCE 4
-#if __OPENCL_C_VERSION__ >= 200 || defined(__opencl_subgroup_builtins)
+#if __CLFREQ_VERSION >= 200 || defined(__opencl_subgroup_builtins)
 typedef enum memory_scope {
     memory_scope_work_item, memory_scope_work_group, memory_scope_device, memory_scope_all_svm_devices,
     memory_scope_sub_group, memory_scope_all_devices = memory_scope_all_svm_devices
 } memory_scope;
 #endif
-#if __OPENCL_C_VERSION__ >= 200
+#if __CLFREQ_VERSION >= 200
 typedef enum memory_order {
     memory_order_relaxed, memory_order_acquire = 2, memory_order_release, memory_order_acq_rel, memory_order_seq_cst
 } memory_order;

@@ -14,6 +14,8 @@ MAX_UNPACKED_BYTES = 256 * MB  # of a CUDA module's PTX
 MAX_SECONDS = 30
 MAX_MEMORY_BYTES = 2048 * MB
 DEFAULT_TRIPS = 16  # of a loop whose end depends on data
+# What a loop's bound can depend on, beside arguments. No argument can have such a name.
+IN_MEMORY, TOO_LONG, GLOBAL_SIZE, LOCAL_SIZE = "data in memory", "a long formula", "global size", "local size"
 PITCH = -1  # stands for a dimension where an argument is the length of a row
 SECTOR_BYTES = 32  # the least that DRAM moves
 
@@ -34,7 +36,7 @@ class Unit:
     folder: str = "."  # where relative include paths start
     headers: dict[str, str] = field(default_factory=dict)  # as given to clCompileProgram
     extensions: str = NVIDIA_EXTENSIONS
-    language: str = "cl"  # or "ir" for LLVM assembly or bitcode, or "ptx"
+    language: str = "cl"  # or "ir" for LLVM assembly or bitcode, or "ptx"; SPIR-V is known by its first bytes
 
 
 @dataclass(frozen=True)

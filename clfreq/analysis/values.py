@@ -39,6 +39,8 @@ _UNARY = ("abs", "floor", "ceil", "sqrt")
 _NEGATED = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "eq"}
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
+Place = tuple[int, int]  # an argument's index, and an offset in it
+
 
 def _literal(text: str) -> float | None:
     if re.fullmatch(r"-?\d+", text):
@@ -62,14 +64,25 @@ def joined(instruction: Instruction) -> tuple[str, list[str]] | None:
 class Values:
     """Of one kernel, with each loop at some iteration."""
 
-    def __init__(self, graph: Graph, types: Types, blocks: list[Block], arguments: dict[str, Formula]) -> None:
-        self.graph, self.types = graph, types
+    def __init__(
+        self, graph: Graph, types: Types, blocks: list[Block], arguments: dict[str, Formula], unsigned: set[Place]
+    ) -> None:
+        self.graph, self.types, self._unsigned_members = graph, types, unsigned
         self.definitions = {i.name: i for block in blocks for i in block.instructions if i.name}
-        self.extents: dict[int, int] = {}  # arguments that bound an id, and in which dimension, or multiply one
+        self.extents: dict[Place, int] = {}  # arguments that bound an id, and in which dimension, or multiply one
         self.counted: dict[Loop, Block] = {}  # the block whose test decides a loop's trip count
         self._values = dict(arguments)
         self._variables: dict[str, Callable[[], Formula]] = {}  # of loops; most are never asked for
         self._depth = 0
+        self._follow_copies(blocks[0])
+
+    def _follow_copies(self, entry: Block) -> None:
+        """A structure that is indexed, changed or passed on is first copied to private memory."""
+        for instruction in entry.instructions:
+            if instruction.action == "memcpy":
+                target, source = instruction.operands[:2]
+                if target in self.definitions and self[source].only("bytes").terms:
+                    self._values[target] = self[source]
 
     def __getitem__(self, name: str) -> Formula:
         if name not in self._values:
@@ -120,9 +133,16 @@ class Values:
         else:
             kind = self.types.member(type_of(instruction.parts[0]), 0)[0]
             source = self[instruction.operands[0]] + self[instruction.operands[1]] * self.types.size(kind)
-        if kind in FORMATS and len(source.terms) == 1 and source.terms[0][0].op == "bytes":
-            return self.graph.leaf("argument", *source.terms[0][0].inputs, int(source.constant), FORMATS[kind])
+        if len(source.terms) == 1 and source.terms[0][0].op == "bytes":
+            if kind in FORMATS:
+                return self._member((source.terms[0][0].inputs[0], int(source.constant)), kind)
+            if kind[0] == "<":  # a vector stands for its address
+                return source
         return self.data(instruction.name, {"i8": 8, "i16": 16}.get(kind, 31))
+
+    def _member(self, place: Place, kind: str) -> Formula:
+        is_unsigned = kind[0] == "i" and place in self._unsigned_members
+        return self.graph.leaf("argument", *place, FORMATS[kind].upper() if is_unsigned else FORMATS[kind])
 
     def _address(self, instruction: Instruction) -> Formula:
         kind, (_, base, *indices) = instruction.parts[0], instruction.operands
@@ -158,8 +178,8 @@ class Values:
         for ids, bound in ((a.leaves, b.leaves), (b.leaves, a.leaves)):
             dimensions = [leaf[1] for leaf in ids if leaf[0] in ("global_id", "group_id")]
             for leaf in bound if dimensions else ():
-                if leaf[0] == "argument" and self.extents.get(leaf[1], PITCH) == PITCH:
-                    self.extents[leaf[1]] = PITCH if multiplied else min(dimensions)
+                if leaf[0] == "argument" and self.extents.get(leaf[1:3], PITCH) == PITCH:
+                    self.extents[leaf[1:3]] = PITCH if multiplied else min(dimensions)
 
     def _arithmetic(self, instruction: Instruction) -> Formula | None:
         action, graph = instruction.action, self.graph

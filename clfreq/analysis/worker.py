@@ -6,9 +6,10 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from clfreq.analysis import disposable, ptx
+from clfreq.analysis import disposable, ptx, spirv
 from clfreq.analysis.cache import fingerprint
 from clfreq.analysis.clang import compile_unit
+from clfreq.analysis.members import Layouts
 from clfreq.analysis.types import Unit
 from clfreq.core.errors import InputError
 
@@ -17,20 +18,27 @@ NICENESS = 5
 
 
 def _analyse(units: list[Unit]) -> dict[str, Any]:
+    if any(spirv.is_spirv(unit.source) for unit in units):
+        if len(units) > 1:
+            raise InputError("SPIR-V that is linked with other programs is not analysed")
+        return {"included": [{}], "kernels": [asdict(kernel) for kernel in spirv.count_kernels(units[0].source)]}
+    if units[0].source.startswith("; SPIR-V"):
+        raise InputError("this is SPIR-V assembly: make a binary of it with spirv-as")
     if units[0].language == "ptx":
         return {"included": [{}], "kernels": [asdict(kernel) for kernel in ptx.count_kernels(units[0].source)]}
     from clfreq.analysis.ir import count_kernels
 
-    modules, included = [], []
+    modules, included, dumps = [], [], ""
     for unit in units:
         if unit.language == "ir":
             module, paths = unit.source.encode("latin-1"), list[str]()
         else:
             os.chdir(unit.folder if os.path.isdir(unit.folder) else "/")
-            module, paths = compile_unit(unit)
+            module, paths, dump = compile_unit(unit)
+            dumps += dump
         modules.append(module)
         included.append({path: fingerprint(path) for path in paths})
-    return {"included": included, "kernels": [asdict(kernel) for kernel in count_kernels(modules)]}
+    return {"included": included, "kernels": [asdict(kernel) for kernel in count_kernels(modules, Layouts(dumps))]}
 
 
 def _answer(units: list[Unit]) -> dict[str, Any]:

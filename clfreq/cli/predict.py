@@ -19,12 +19,13 @@ from clfreq.model import library
 from clfreq.model.evidence import Evidence, Observation
 from clfreq.model.paper import PaperModel
 from clfreq.prediction import Interval, Prediction, Subject, predict_one, subjects, table_of
-from clfreq.reports import plots
+from clfreq.reports import names, plots, words
 from clfreq.system import terminal
 from clfreq.training.sweeps import match_rows, read_observations, read_workloads
 
 FORMAT = 1
 PARETO_ROWS = 10
+NAME_WIDTH = 60  # characters of a C++ kernel's name
 BASES = {
     "trained": "from sweeps of this GPU",
     "extrapolated": "extrapolated from other GPUs",
@@ -34,12 +35,12 @@ BASES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", nargs="?", type=Path, metavar="FILE", help="OpenCL C, or a build's .ll or .bc")
+    add("file", nargs="?", type=Path, metavar="FILE", help="OpenCL C, .clcpp, or a build's .ll, .bc, .ptx or .spv")
     add("--workloads", type=Path, metavar="CSV", help="rows of features, in place of FILE")
     add("--gpu", help="a known GPU's name or a device.json (default: the GPU in this machine)")
     add("--options", default="", help='build options, such as "-DN=4"')
     add("--global", dest="global_size", metavar="X[,Y[,Z]]", help="the launch's global size")
-    add("--arg", action="append", default=[], metavar="NAME=VALUE", help="a scalar argument of the launch; repeatable")
+    add("--arg", action="append", default=[], metavar="NAME=VALUE", help="a scalar argument, or a member: p.steps=8")
     add("--observed", type=Path, metavar="CSV", help="measured rows, as in a sweep.csv, that refine the predictions")
     add("--model", default="default", help="default, paper, or a file that clfreq train wrote")
     add("--max-slowdown", metavar="S", help="caps every policy: a fraction or a percentage")
@@ -71,15 +72,25 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         raise InputError("give either a kernel's FILE or --workloads")
     if args.file:
         size, scalars = parse_global_size(args.global_size), dict(map(parse_argument, args.arg))
-        return subjects(analyse_file(args.file, args.options), size, scalars)
+        kernels = analyse_file(args.file, args.options)
+        if (size or scalars) and not any(kernel.plan for kernel in kernels):
+            say(f"the loops in {args.file} cannot be followed: each counts once, whatever the arguments")
+        return subjects(kernels, size, scalars)
     if args.options or args.global_size or args.arg:
         raise InputError("--options, --global and --arg describe a kernel's FILE, not --workloads")
     return [Subject(row.name, row.evidence.shares or {}, row.evidence) for row in read_workloads(args.workloads)]
 
 
 def _observed(found: list[Subject], path: Path, table: ClockTable) -> list[Subject]:
-    rows = match_rows(read_observations(path, table), [subject.name for subject in found], path)
-    return [replace(s, evidence=replace(s.evidence, observations=rows.get(s.name, ()))) for s in found]
+    """A C++ kernel's rows may have its name or its symbol."""
+    known = [name for subject in found for name in (subject.name, subject.symbol) if name]
+    rows = match_rows(read_observations(path, table), known, path)
+    own = [[*rows.get(s.name, ()), *rows.get(s.symbol or "", ())] for s in found]
+    return [replace(s, evidence=replace(s.evidence, observations=seen)) for s, seen in zip(found, own, strict=True)]
+
+
+def _label(prediction: Prediction) -> str:
+    return names.brief(prediction.name, NAME_WIDTH) if prediction.symbol else prediction.name
 
 
 def _panel(prediction: Prediction, observations: Sequence[Observation], table: ClockTable) -> plots.Panel:
@@ -88,7 +99,9 @@ def _panel(prediction: Prediction, observations: Sequence[Observation], table: C
     stock = table.pairs.index(table.stock)
     predicted = np.array([(point.speedup, point.energy) for point in prediction.points])
     front = np.array([point.pareto for point in prediction.points])
-    return plots.Panel(prediction.name, predicted, front, np.column_stack((time[stock] / time, energy / energy[stock])))
+    return plots.Panel(
+        _label(prediction), predicted, front, np.column_stack((time[stock] / time, energy / energy[stock]))
+    )
 
 
 def _with_interval(value: float, interval: Interval | None) -> str:
@@ -113,8 +126,9 @@ def _text(prediction: Prediction, table: ClockTable) -> str:
     spread = " (90% interval)" if prediction.points[0].speedup_interval else ""
     features = ", ".join(f"{name} {share:.1%}" for name, share in prediction.features.items() if share)
     lines = [
-        f"{prediction.name} on {table.name}: predicted, {BASES[prediction.basis]}",
+        f"{_label(prediction)} on {table.name}: predicted, {BASES[prediction.basis]}",
         *[f"Features: {features}"] * bool(features),
+        *[words.guessed_bounds(prediction.guessed_bounds)] * bool(prediction.guessed_bounds),
         f"Pareto set ({len(rows)} of its {len(front)} clock pairs), relative to stock at {table.stock} MHz:",
     ]
     grid = terminal.table((">core MHz", ">memory MHz", f">speedup{spread}", f">energy{spread}", "chosen by"), rows)
@@ -134,7 +148,8 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(f"the paper's model needs the ten shares, which {lacking[0]} lacks")
         if args.observed or args.global_size or args.arg:
             say("the paper's model uses the ten shares alone, not the launch or measurements")
-        predictions = [predict_one(replace(s, evidence=Evidence(s.features)), table, model, cap) for s in found]
+        bare = [replace(s, evidence=Evidence(s.features), guessed_bounds={}) for s in found]
+        predictions = [predict_one(subject, table, model, cap) for subject in bare]
     else:
         predictions = [predict_one(subject, table, model, cap) for subject in found]
     if args.plot:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from clfreq.analysis.launch import describe_live
+from clfreq.analysis.launch import describe_live, guessed_bounds_live
 from clfreq.core.settings import Settings
 from clfreq.governor.governed_gpu import GovernedGpu
 from clfreq.governor.measure.events import Declared
@@ -20,6 +20,10 @@ from clfreq.wire import shim
 MAX_KERNELS = 50_000  # of processes that have ended; the rest are added up as one
 OTHERS = "(other kernels)"
 COLLECTIVE = re.compile(r"nccl\w*Kernel|nvshmem|cross_device_reduce")  # NCCL's, NVSHMEM's, and vLLM's own
+
+
+def _scalars(slot: shim.Slot) -> dict[int, bytes]:
+    return {index: bytes.fromhex(value) for index, value in enumerate(slot.arguments) if isinstance(value, str)}
 
 
 @dataclass(eq=False)
@@ -71,11 +75,9 @@ class Slot:
     def _evidence(self) -> Evidence:
         if not (kernel := self.program.kernel(self.name)):
             return Evidence()
-        arguments = dict(enumerate(self.first.arguments))
-        scalars = {index: bytes.fromhex(value) for index, value in arguments.items() if isinstance(value, str)}
-        buffers = {index: value for index, value in arguments.items() if isinstance(value, int)}
+        buffers = {index: value for index, value in enumerate(self.first.arguments) if isinstance(value, int)}
         sizes = self.first.global_size, self.first.local_size or None
-        shares, fp64_share, work = describe_live(kernel, *sizes, scalars, buffers)
+        shares, fp64_share, work = describe_live(kernel, *sizes, _scalars(self.first), buffers)
         return Evidence(shares, fp64_share, Work(**work) if kernel.plan else None)
 
 
@@ -92,13 +94,21 @@ class KernelTotal:
     gpu: GovernedGpu | None
     launch: Launch | None
     settings: Settings
+    first: shim.Slot
 
     @classmethod
     def of(cls, slot: Slot) -> KernelTotal:
         busy_s, launch = slot.busy_s, slot.launch
         rank = slot.gpu is not None, launch is not None, busy_s, slot.launches
         counts = slot.launches, int(slot.watched.count)
-        return cls(slot.name, slot.first.api, slot.program, *counts, busy_s, rank, slot.gpu, launch, slot.settings)
+        its_own = rank, slot.gpu, launch, slot.settings, slot.first
+        return cls(slot.name, slot.first.api, slot.program, *counts, busy_s, *its_own)
+
+    @property
+    def guessed_bounds(self) -> dict[str, float]:
+        if not (kernel := self.program.kernel(self.name)) or not kernel.plan:
+            return {}
+        return guessed_bounds_live(kernel, self.first.global_size, self.first.local_size, _scalars(self.first))
 
     def plus(self, other: KernelTotal) -> KernelTotal:
         return replace(

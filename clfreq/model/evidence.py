@@ -32,6 +32,10 @@ class Work:
     local_ops: float = 0.0
     global_ops: float = 0.0  # every global load and store executed, cache hits too
     items: float = 0.0  # the global size
+    # Zero where they are not known:
+    parallel_items: float = 0.0  # the launch's operations over those of its busiest work-item
+    fp32_instructions: float = 0.0  # in which a fused multiply-add is one
+    load_waits: float = 0.0  # for global loads; those of a work-item that are under way together are one
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ def _card(name: str, kernel: Entry, simulated: bool) -> Markup:
     choice = "Stock clocks" if clocks == "stock" else f"{clocks} MHz" + f" saves {saving}" * bool(basis)
     shares = sorted((kernel.get("features") or {}).items(), key=lambda share: -share[1])
     mix = ", ".join(f"{words.shorten(part, 12)} {words.percent(share)}" for part, share in shares[:3] if share)
+    guesses = kernel.get("guessed_bounds")
     return _tag(
         "div.card",
         _tag("h3", name, " ", _basis(basis)),
@@ -99,6 +100,7 @@ def _card(name: str, kernel: Entry, simulated: bool) -> Markup:
         _tag("div.quiet.small", reason),
         _plot("pareto", "Energy against speed for each pair of clocks", figures.pareto(kernel, simulated)),
         _tag("div.quiet.small", mix or "not analysed"),
+        *([_tag("div.quiet.small", words.shorten(words.guessed_bounds(guesses), 120))] if guesses else []),
     )
 
 

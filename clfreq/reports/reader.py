@@ -66,6 +66,7 @@ class _KernelExtras(Decision, total=False):
     program: str
     analysed: bool
     features: dict[str, Amount] | None
+    guessed_bounds: dict[str, Amount]
     error: str | None
     phase: Count | None
 

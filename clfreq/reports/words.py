@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from clfreq.core.errors import printable
@@ -192,3 +192,10 @@ def evidence(kernel: Entry) -> list[str]:
     time_each = seconds(seen["time_ms"] / 1e3) if seen.get("time_ms") else NONE
     ratios = [percent(source.get(name)) for source in (seen, predicted) for name in ("speedup", "energy")]
     return [f"{kernel['launches']:,}", time_each, *ratios, shorten(predicted.get("basis", NONE), 12)]
+
+
+def guessed_bounds(guesses: Mapping[str, float | None]) -> str:
+    """No value means that no launch was given."""
+    if None in guesses.values():
+        return f"Guessed loop bounds: with no launch each loop counts once, but they depend on {', '.join(guesses)}"
+    return "Guessed loop bounds: " + ", ".join(f"{name} = {value:.15g}" for name, value in guesses.items())

@@ -132,9 +132,9 @@ def _dtype(kernel: Kernel, name: str, declared: str) -> tuple[np.dtype[Any], int
 def _made_up_launch(kernel: Kernel, global_size: Sequence[int], args: Mapping[str, float]) -> Launch:
     """Floats lie between 1 and 2, and integers below 16, so that they are harmless as indices and counts."""
     parameters = kernel.plan["parameters"] if kernel.plan else []
-    scalars = {name: args[name] for name, _, kind, _ in parameters if kind == "scalar"}
+    scalars = {name: args[name] for name, _, kind in parameters if kind == "scalar"}
     rng, arguments, ends = np.random.default_rng(0), list[Any](), reach(kernel, global_size, scalars)
-    for index, (name, declared, kind, _) in enumerate(parameters):
+    for index, (name, declared, kind) in enumerate(parameters):
         dtype, lanes = _dtype(kernel, name, declared)
         if kind == "scalar":
             whole = dtype.kind != "f"
@@ -166,7 +166,7 @@ def file_cases(path: Path, options: str, sizes: Sequence[Sequence[int]], args: M
     for kernel in kernels.values():
         if not kernel.plan:
             raise InputError(f"cannot make up the arguments of {kernel.name}: give a folder with a host")
-        for name, declared, kind, _ in kernel.plan["parameters"]:
+        for name, declared, kind in kernel.plan["parameters"]:
             names[name] = None
             _dtype(kernel, name, declared if kind != "bytes" else f"(by value) {declared}")
             if kind == "scalar" and name not in args:

@@ -1,8 +1,10 @@
 #include "arguments.h"
 
+#include <stdbool.h>
+
 #include "hash.h"
 
-enum { BUFFERS = 4096 };
+enum { BUFFERS = 4096, LARGEST_HALF = 1 << 24 };
 
 /* A later buffer may push out an earlier one, whose size is then unknown. */
 static struct {
@@ -18,14 +20,43 @@ void arguments_note_buffer(void *buffer, size_t bytes) {
     buffers[place].buffer = (uintptr_t)buffer;
 }
 
-/* Returns the integer that the value may be, or zero. The two usual sizes are spelt out, which spares them a call. */
-static uint64_t store(argument *a, size_t size, const void *value) {
+/* Eight bytes are one integer, or may be two. A half must be small to count, as one of a double or a pointer seldom is. */
+static inline uint32_t magnitudes_of(uint64_t word) {
+    if (word < LARGEST_COUNT) return magnitude(word);
+    uint32_t low = word, high = word >> 32;
+    return (low < LARGEST_HALF ? magnitude(low) : 0) | (high < LARGEST_HALF ? magnitude(high) : 0) << 16;
+}
+
+/* A structure or a vector. Setting the same bytes again costs one comparison. */
+__attribute__((noinline)) static uint32_t store_long(arguments *all, argument *a, size_t size, const void *value) {
+    if (!a->room) {
+        size_t left = POOL_BYTES - all->pooled;
+        a->start = all->pooled;
+        a->room = size < left ? size : left;
+        all->pooled += a->room;
+    }
+    unsigned char *kept = all->pool + a->start;
+    if (size > a->room) size = a->room;
+    if (size == a->size && !memcmp(kept, value, size)) return a->magnitudes;
+    memcpy(kept, value, a->size = size);
+    uint64_t hash = 0;
+    for (size_t at = 0; at < size; at += 8) {
+        uint64_t word = 0;
+        if (size - at >= 8)
+            memcpy(&word, kept + at, 8);
+        else
+            memcpy(&word, kept + at, size - at);
+        hash = mix(hash, magnitudes_of(word));
+    }
+    return hash;
+}
+
+/* Returns the value's magnitudes. The two usual sizes are spelt out, which spares them a call. */
+static uint32_t store(arguments *all, argument *a, size_t size, const void *value) {
     uint64_t number = 0;
-    a->size = size <= ARGUMENT_BYTES ? size : 0;
     a->buffer_bytes = 0;
     if (size == 8) {
         memcpy(&number, value, 8);
-        memcpy(a->bytes, value, 8);
         size_t place = place_of(number);
         if (number && buffers[place].buffer == number) {
             a->buffer_bytes = buffers[place].bytes;
@@ -33,37 +64,44 @@ static uint64_t store(argument *a, size_t size, const void *value) {
         }
     } else if (size == 4) {
         memcpy(&number, value, 4);
-        memcpy(a->bytes, value, 4);
+    } else if (size < SHORT_BYTES) {
+        memcpy(&number, value, size);
     } else {
-        memcpy(a->bytes, value, a->size);
+        return store_long(all, a, size, value);
     }
-    return number;
+    memcpy(a->bytes, &number, SHORT_BYTES);
+    a->size = size;
+    return size == 4 ? count_magnitude(number) : magnitudes_of(number);
 }
 
 void arguments_set(arguments *all, unsigned index, size_t size, const void *value) {
     if (index >= MAX_ARGUMENTS) return;
     argument *a = &all->list[index];
-    uint64_t number = store(a, size, value);
-    unsigned new_magnitude = count_magnitude(number);
-    if (new_magnitude == a->magnitude) return;
-    all->hash ^= mix(index, a->magnitude << 8) ^ mix(index, new_magnitude << 8);
-    a->magnitude = new_magnitude;
+    uint32_t magnitudes = store(all, a, size, value);
+    if (magnitudes == a->magnitudes) return;
+    all->hash ^= mix(index, (uint64_t)a->magnitudes << 8) ^ mix(index, (uint64_t)magnitudes << 8);
+    a->magnitudes = magnitudes;
 }
 
-static void print_argument(const argument *a, text *message) {
+static void print_argument(const arguments *all, const argument *a, text *message) {
     if (a->buffer_bytes) {
         text_print(message, "%zu", a->buffer_bytes);
         return;
     }
+    bool is_pooled = a->size > SHORT_BYTES || (a->room && a->size == a->room);
+    const unsigned char *bytes = is_pooled ? all->pool + a->start : a->bytes;
     text_add_string(message, "\"");
-    for (unsigned i = 0; i < a->size; i++) text_print(message, "%02x", a->bytes[i]);
+    for (unsigned i = 0; i < a->size; i++) {
+        static const char digits[] = "0123456789abcdef";
+        text_add(message, (char[]){digits[bytes[i] >> 4], digits[bytes[i] & 15]}, 2);
+    }
     text_add_string(message, "\"");
 }
 
 void arguments_print(const arguments *all, text *message) {
     for (unsigned i = 0; i < MAX_ARGUMENTS; i++) {
         text_add_string(message, i ? "," : "[");
-        print_argument(&all->list[i], message);
+        print_argument(all, &all->list[i], message);
     }
     text_add_string(message, "]");
 }

@@ -1,22 +1,27 @@
-/* A kernel's arguments: their bytes for the analysis, and a hash that changes only when an integer among them changes
- * by more than about 4%. */
+/* A kernel's arguments: their bytes for the analysis, and a hash that changes only when an integer among them, or in a
+ * structure among them, changes by more than about 4%. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 
 #include "text.h"
 
-enum { MAX_ARGUMENTS = 32, ARGUMENT_BYTES = 16 };
+enum { MAX_ARGUMENTS = 32, SHORT_BYTES = 8 };
+enum { POOL_BYTES = 1024 }; /* all that OpenCL promises a kernel for its arguments */
 
 typedef struct {
-    unsigned char size, bytes[ARGUMENT_BYTES]; /* none of a value that is longer */
-    uint16_t magnitude;
+    unsigned char bytes[SHORT_BYTES];
+    uint16_t size;        /* of what is kept */
+    uint16_t start, room; /* of a longer value in the pool; it loses its end if the pool is full */
+    uint32_t magnitudes;  /* a hash of them */
     size_t buffer_bytes; /* zero unless it is a known buffer */
 } argument;
 
 typedef struct {
     uint64_t hash; /* of the magnitudes */
     argument list[MAX_ARGUMENTS];
+    uint16_t pooled;
+    unsigned char pool[POOL_BYTES];
 } arguments;
 
 /* Sixteen steps to each doubling. */

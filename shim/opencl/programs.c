@@ -6,6 +6,7 @@
 #include "opencl.h"
 
 enum { MAX_DEVICES = 64, PTX_HEADER_BYTES = 4096 };
+#define SPIRV_MAGIC "\x03\x02\x23\x07"
 
 typedef struct {
     record base;
@@ -149,8 +150,13 @@ static text begin_unit(const opencl *cl, const char *op, handle device, const ch
 static uint64_t send_program(const opencl *cl, text *message, handle program) {
     char *source = fetch(cl->clGetProgramInfo, program, CL_PROGRAM_SOURCE, NULL);
     size_t length = source ? strlen(source) : 0;
+    uint64_t content = hash_bytes(0, source, length);
+    if (!length) { /* SPIR-V then stands for the source. A driver that knows none refuses the question. */
+        free(source);
+        source = fetch(cl->clGetProgramInfo, program, CL_PROGRAM_IL, &length);
+    }
     uint64_t id = send_source(message, source ? source : "", length);
-    remember(program, id, hash_bytes(0, source, length));
+    remember(program, id, content);
     free(source);
     return id;
 }
@@ -214,18 +220,24 @@ handle on_clLinkProgram(const opencl *cl, handle context, unsigned count, const 
     return program;
 }
 
-/* NVIDIA's binaries are PTX text, which can be counted. Of any other, the governor needs the hash alone. */
+/* NVIDIA's binaries are PTX text, and some drivers take SPIR-V for one. */
+static bool can_be_counted(const char *binary, size_t length) {
+    size_t header_bytes = length < PTX_HEADER_BYTES ? length : PTX_HEADER_BYTES;
+    if (length >= strlen(SPIRV_MAGIC) && !memcmp(binary, SPIRV_MAGIC, strlen(SPIRV_MAGIC))) return true;
+    return memmem(binary, header_bytes, ".target sm_", strlen(".target sm_"));
+}
+
+/* Of a binary that cannot be counted, the governor needs the hash alone. */
 handle on_clCreateProgramWithBinary(const opencl *cl, handle context, unsigned count, const handle *listed,
                                     const size_t *sizes, const unsigned char **binaries, int *statuses, int *error) {
     handle program = cl->clCreateProgramWithBinary(context, count, listed, sizes, binaries, statuses, error);
     if (!program) return program;
     const char *binary = (const char *)binaries[0];
-    size_t header_bytes = sizes[0] < PTX_HEADER_BYTES ? sizes[0] : PTX_HEADER_BYTES;
-    size_t ptx_bytes = memmem(binary, header_bytes, ".target sm_", strlen(".target sm_")) ? sizes[0] : 0;
+    size_t sent_bytes = can_be_counted(binary, sizes[0]) ? sizes[0] : 0;
     text message = link_message(OP_BINARY);
     add_binary_hash(&message, binary, sizes[0]);
-    uint64_t id = add_id(&message, binary, ptx_bytes);
-    send_with_bytes_that_fit(&message, binary, ptx_bytes);
+    uint64_t id = add_id(&message, binary, sent_bytes);
+    send_with_bytes_that_fit(&message, binary, sent_bytes);
     remember(program, id, hash_of_no_source());
     program_record *r = record_find(&programs, program);
     if (r) r->from_binary = true;
