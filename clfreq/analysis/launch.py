@@ -27,7 +27,6 @@ DEFAULT_GLOBAL = ((1 << 20,), (1024, 1024), (128, 128, 64))  # by the dimensions
 DEFAULT_LOCAL = ((256,), (16, 16), (8, 8, 4))
 # More than any GPU's cache holds, and about as many work-items as a large one runs at a time.
 CACHE_BYTES, RESIDENT_ITEMS = 64 * MB, 1 << 18
-FUSED_IN_ROUTINES = 1 / 3  # of their operations, which ride along in a multiply-add
 NAMES_LISTED = 24  # of a kernel's arguments, in an error
 
 
@@ -106,8 +105,7 @@ def _summary(each: Mapping[str, float], items: float, dram_bytes: float, paralle
         "local_ops": counts["loc_access"],
         "global_ops": counts["gl_access"],
     }
-    fused = counts[FUSED] + FUSED_IN_ROUTINES * counts[MORE_FP32]
-    work |= {"fp32_instructions": max(0.0, work["fp32_ops"] - fused), "load_waits": counts[WAITS]}
+    work |= {"fp32_instructions": max(0.0, work["fp32_ops"] - counts[FUSED]), "load_waits": counts[WAITS]}
     work = {name: count * items for name, count in work.items()}
     work |= {"dram_bytes": dram_bytes, "items": items, "parallel_items": parallel_items}
     return Description(shares(counts), min(1.0, counts[FP64] / (floating or 1)), work)

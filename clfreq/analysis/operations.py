@@ -57,10 +57,11 @@ BUILT_INS = _table(
 SMALL_STEPS = re.compile(
     r"[if]cmp|select|[suf]?(min|max)(num)?|clamp|abs|floor|ceil|rint|[su]itofp|fpto[su]i|convert_(float|int).*"
 )
-# Rough lengths of the routines that stand for one operation, in operations.
-INTEGER_DIVISION, DIVISION_BY_CONSTANT, FLOAT_DIVISION, LONG_FUNCTION = 16, 3, 4, 24
+# Rough lengths of the routines that stand for one operation, in instructions, as NVIDIA's compiler makes them.
+INTEGER_DIVISION, DIVISION_BY_CONSTANT, FLOAT_DIVISION, DOUBLE_DIVISION, LONG_FUNCTION = 16, 3, 7, 12, 24
+DOUBLE_FUNCTION = 3  # times as long as in single precision
 GLOBAL_ID = 3  # two special registers are read, and a multiply-add joins them
-SHORT_FUNCTIONS = {"sqrt": 3, "rsqrt": 3, "exp2": 3, "exp": 10, "exp10": 10}
+OTHER_FUNCTIONS = {"sqrt": 3, "rsqrt": 3, "exp2": 3, "exp": 10, "exp10": 10, "tanh": 15, "pow": 88}
 WITH_A_ROOT = {"length", "distance", "normalize", "fast_length", "fast_distance", "fast_normalize"}
 MEMORY_BUILT_INS = re.compile(r"v(load|store)|atom(ic)?_(?!work_item_fence)|async_work_group")
 # The address spaces of global, constant and local memory, and the generic one that can stand for any of them.
@@ -174,9 +175,11 @@ def _lowered(counts: Counter[str], name: str) -> Counter[str]:
     if counts["int_div"]:
         counts.update({MORE_INT: counts["int_div"] * INTEGER_DIVISION, MORE_SF: counts["int_div"]})
     elif counts["float_div"] or counts["sf"]:
-        function = SHORT_FUNCTIONS["sqrt"] if name in WITH_A_ROOT else SHORT_FUNCTIONS.get(name, LONG_FUNCTION)
-        length = counts["float_div"] * FLOAT_DIVISION + counts["sf"] * function
-        counts.update({MORE_FP64: 3 * length} if counts[FP64] else {MORE_FP32: length})
+        length = counts["sf"] * OTHER_FUNCTIONS.get("sqrt" if name in WITH_A_ROOT else name, LONG_FUNCTION)
+        if counts[FP64]:
+            counts[MORE_FP64] += counts["float_div"] * DOUBLE_DIVISION + length * DOUBLE_FUNCTION
+        else:
+            counts[MORE_FP32] += counts["float_div"] * FLOAT_DIVISION + length
         counts[MORE_SF] += counts["float_div"]
     return counts
 

@@ -1,7 +1,7 @@
 """From the work of a launch and a GPU's peak rates to how busy each of its units will be.
 
-Three things bound a launch's time: the rate of the busiest unit of the cores, the DRAM's rate, and latency. By Little's
-law the work-items that a GPU holds at once must cover the time that each spends waiting, however idle the units are.
+Beside the DRAM's rate and that of the busiest unit, latency bounds the time. By Little's law, the work-items that a GPU
+holds at once must cover the time that each spends waiting, however idle the units are.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ LAUNCH_MS = 0.003  # the least that any launch takes
 TYPICAL_LANES = 5120
 TYPICAL_BYTES_PER_LANE_CYCLE = 0.11
 MEMORY_BOUND_UTIL = 0.5  # of the bus's peak
-OVERLAP = 3.0  # the time is this norm of the three bounds: near one another, they queue and overlap only in part
+OVERLAP = 3.0  # the time is this norm of the cores' and the DRAM's: where they are alike, each queues for the other
+STARTING_INSTRUCTIONS = 8  # of every work-item: it fetches the kernel's arguments, and exits
 
 # A work-item's latencies, which differ little between NVIDIA's generations.
 DRAM_LATENCY_MS = 500e-6  # of a load that misses every cache, on a busy GPU
 CACHE_LATENCY_CYCLES = 100  # of one that hits: about 30 in the first level and 200 in the second
-INSTRUCTION_CYCLES = 4  # until an instruction that needs its result can follow
+INSTRUCTION_CYCLES = 2  # a result takes 4, and about two instructions in a row do not need each other
 TURNOVER_CYCLES = 300  # its place stands empty until its work-group has ended and the next has been set up
 WORD_BYTES = 4
 
@@ -103,7 +104,8 @@ def _fp32_instructions(work: Work) -> float:
 
 def _instructions(work: Work) -> float:
     floating = _fp32_instructions(work) + work.fp64_ops / FUSED
-    return floating + work.int_ops + work.sf_ops + work.local_ops + work.global_ops
+    accesses = work.local_ops + work.global_ops
+    return floating + work.int_ops + work.sf_ops + accesses + STARTING_INSTRUCTIONS * work.items
 
 
 def _parallel_items(work: Work) -> float:
@@ -132,7 +134,7 @@ def bounds_ms(work: Work, table: ClockTable) -> tuple[float, float]:
     return max(busy.values()) / filled, memory
 
 
-def latency_ms(work: Work, table: ClockTable) -> float:
+def _latency_ms(work: Work, table: ClockTable) -> float:
     """The time that the launch would take if no work-item ever had to queue for a unit."""
     misses = min(work.load_waits, work.dram_bytes / WORD_BYTES)  # each brings its work-item at least a word
     cycles = (work.load_waits - misses) * CACHE_LATENCY_CYCLES + _instructions(work) * INSTRUCTION_CYCLES
@@ -142,9 +144,11 @@ def latency_ms(work: Work, table: ClockTable) -> float:
 
 
 def _running_ms(work: Work, table: ClockTable) -> float:
-    bounds = (*bounds_ms(work, table), latency_ms(work, table))
-    longest = max(bounds)
-    return float(longest and longest * sum((bound / longest) ** OVERLAP for bound in bounds) ** (1 / OVERLAP))
+    """A work-group's items wait together and then compute together, so waiting hides little of the issuing."""
+    core, memory = bounds_ms(work, table)
+    core = max(core, _instructions(work) / peaks(table).issue + _latency_ms(work, table))
+    shorter, longer = sorted((core, memory))
+    return float(longer and longer * (1 + (shorter / longer) ** OVERLAP) ** (1 / OVERLAP))
 
 
 def time_ms(work: Work, table: ClockTable) -> float:

@@ -20,7 +20,8 @@ void arguments_note_buffer(void *buffer, size_t bytes) {
     buffers[place].buffer = (uintptr_t)buffer;
 }
 
-/* Eight bytes are one integer, or may be two. A half must be small to count, as one of a double or a pointer seldom is. */
+/* Eight bytes are one integer, or may be two. A half must be small to count, as one of a double or a pointer seldom is.
+ */
 static inline uint32_t magnitudes_of(uint64_t word) {
     if (word < LARGEST_COUNT) return magnitude(word);
     uint32_t low = word, high = word >> 32;

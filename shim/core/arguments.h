@@ -14,7 +14,7 @@ typedef struct {
     uint16_t size;        /* of what is kept */
     uint16_t start, room; /* of a longer value in the pool; it loses its end if the pool is full */
     uint32_t magnitudes;  /* a hash of them */
-    size_t buffer_bytes; /* zero unless it is a known buffer */
+    size_t buffer_bytes;  /* zero unless it is a known buffer */
 } argument;
 
 typedef struct {
