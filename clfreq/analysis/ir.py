@@ -30,11 +30,13 @@ _KERNEL = re.compile(
 # O2 goes over the inlined code about a hundred times, which takes seconds beyond so many lines of clang's output.
 LARGE_LINES = 50_000
 # What a larger program gets: each helper is simplified before it is inlined, and the kernels once afterwards.
-_FEW_PASSES = (
+_INLINING_PASSES = (
     *("sroa", "simplify_cfg", "instruction_combine", "simplify_cfg", "loop_rotate"),
-    *("always_inliner", "global_dead_code_eliminate"),
-    *("sroa", "sccp", "simplify_cfg", "new_gvn", "sroa", "instruction_combine", "simplify_cfg", "aggressive_dce"),
+    *("always_inliner", "global_dead_code_eliminate", "sroa", "sccp", "simplify_cfg"),
 )
+_LAST_PASSES = ("instruction_combine", "sroa", "simplify_cfg", "aggressive_dce")
+# In between, repeated expressions are merged. In a kernel of more instructions than this, that alone can take a minute.
+MOST_MERGED = 40_000
 
 
 def _pass_builder() -> Any:
@@ -88,6 +90,14 @@ def _inlined_lines(name: str, functions: Mapping[str, str], known: dict[str, int
     return known[name]
 
 
+def _merge_expressions(module: Module) -> None:
+    for name, text in functions_in(str(module)).items():
+        if text.count("\n") <= MOST_MERGED:
+            passes = llvm.create_new_function_pass_manager()
+            passes.add_new_gvn_pass()
+            passes.run(module.get_function(name), _pass_builder())
+
+
 def _optimise(text: str, kernels: set[str]) -> Module:
     """With every helper inlined, but with loops and vectors as they were written."""
     functions, known = functions_in(text), dict[str, int]()
@@ -101,7 +111,9 @@ def _optimise(text: str, kernels: set[str]) -> Module:
         if not function.is_declaration:
             function.add_function_attribute("alwaysinline")
     if is_large:
-        _run_passes(module, _FEW_PASSES)
+        _run_passes(module, _INLINING_PASSES)
+        _merge_expressions(module)
+        _run_passes(module, _LAST_PASSES)
     else:
         builder = _pass_builder()
         builder.getModulePassManager().run(module, builder)
