@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clfreq.analysis import Analyser, Unit, analyse_file, analyse_source, clang
+from clfreq.analysis.launch import describe
 from clfreq.core.errors import InputError
 
 
@@ -60,6 +61,36 @@ def test_generic_pointers_are_followed_to_their_memory(analyser):
     source = """void copy(float *to, float *from) { *to = *from; }
                 kernel void k(global float *a, local float *l) { copy(l + 1, a + 2); }"""
     assert counts(analyser, source, "-cl-std=CL2.0") == {"gl_access": 1, "loc_access": 1}
+
+
+@pytest.mark.parametrize("standard", ["CLC++", "clc++1.0", "CLC++2021"])
+def test_cpp_counts_as_the_same_kernel_in_c(analyser, standard):
+    source = """namespace waves {
+                template <typename T> struct Scaled { T by; T operator()(const T &x) const { return sin(x) * by; } };
+                }
+                struct Table { Table() { first = 1; } int first; } table;
+                kernel void k(global float4 *a, local float *l, waves::Scaled<float4> f) {
+                    auto store = [&](float x) { if (l != NULL) *l = x; };
+                    store(length(f(a[get_global_id(0)])));
+                    barrier(CLK_LOCAL_MEM_FENCE);
+                    printf("%d", atomic_fetch_add((global atomic_int *)a, as_int(M_PI_F)));
+                }"""
+    plain = """kernel void k(global float4 *a, local float *l, float4 by) {
+               *l = length(sin(a[get_global_id(0)]) * by); atomic_inc((global int *)a); }"""
+    assert counts(analyser, source, f"-cl-std={standard}") == counts(analyser, plain)
+
+
+def test_a_very_long_kernel_keeps_its_counts_and_its_loop(analyser):
+    source = """#define TEN(x) x x x x x x x x x x
+                void mix_up(uint *a, uint *b) { TEN(*a = rotate(*a, 7u) + *b; *b ^= *a * *a;) }
+                kernel void k(global uint2 *x, int n) {
+                    uint a = x->x, b = x->y;
+                    for (int i = 0; i < n; i++) { TEN(TEN(mix_up(&a, &b); mix_up(&b, &a); mix_up(&a, &b);)) }
+                    x[get_global_id(0)] = (uint2)(a, b);
+                }"""
+    (kernel,) = analyser.analyse([Unit(source)]).kernels
+    assert (kernel.counts["int_mul"], kernel.counts["int_bw"], kernel.counts["int_add"]) == (3000, 6000, 3001)
+    assert describe(kernel, [1], {"n": 100}).work["int_ops"] == pytest.approx(100 * 12000, rel=0.01)
 
 
 def test_macros_and_extensions_select_the_code(analyser):

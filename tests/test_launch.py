@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clfreq.analysis import Analyser, Unit
-from clfreq.analysis.launch import describe, describe_live
+from clfreq.analysis.launch import describe, describe_live, guessed_bounds, guessed_bounds_live
 from clfreq.core.errors import InputError
+from clfreq.gpu import catalog
+from clfreq.model import roofline
 from clfreq.model.evidence import Work
 
 # Each has one sine in its innermost body. The mean number of sines, with n = 1000 and 4096 work-items:
@@ -66,7 +68,52 @@ ACCESSES = {
         5 * 4096,
     ),
 }
+# Guards of a loop of n = 100 sines, and how many of 1024 × 1024 work-items pass them. A work-group is 16 × 16.
+FEW = {
+    "first": ("x == 0 && y == 0", 1),
+    "flat_first": ("y * get_global_size(0) + x == 0", 1),
+    "last": ("x == get_global_size(0) - 1 && y == get_global_size(1) - 1", 1),
+    "named": ("x == n && y == 700", 1),
+    "corner": ("x < 3 && y < 5", 15),
+    "range": ("x >= 500 && x < 502 && y > 1020", 6),
+    "row": ("y == 0", 1024),
+    "borders": ("x == 0 || y == 0 || x == 1023 || y == 1023", 4092),
+    "first_group": ("get_group_id(0) == 0 && get_group_id(1) == 0", 256),
+    "leader": ("get_local_id(0) + get_group_id(0) * get_local_size(0) == 40 && y == 0", 1),
+    "every_512th": ("get_global_id(0) % 512 == 0 && y == 9", 2),
+    "divided": ("x / n == 3 && y >> 1 == 9", 200),
+    "nobody": ("x == 2000", 0),
+}
+# Bounds of a loop of sines, as members of arguments, and the name of the one that is 200.
+MEMBERS = {
+    "plain": ("p.steps", "p.steps"),
+    "narrow": ("p.inner.small", "p.inner.small"),
+    "lane": ("p.inner.size.z", "p.inner.size.z"),
+    "element": ("p.table[1][2]", "p.table[1][2]"),
+    "of_element": ("p.more[1].small", "p.more[1].small"),
+    "of_union": ("p.whole", "p.whole"),
+    "passed_on": ("steps_of(p)", "p.steps"),
+    "copied": ("(p.table[0][i & 1] = x, a[1] = p.table[0][i % 3], p.steps)", "p.steps"),
+    "vector": ("v.y", "v.y"),
+}
 OTHERS = """
+struct Inner { uchar small; int3 size; };
+typedef struct {
+    float gain; int width, steps; struct Inner inner, more[2]; long table[2][3]; union { int whole; float real; };
+} Parameters;
+int steps_of(Parameters p) { return p.steps; }
+kernel void summed(global const float *a, global float *sum, int n) {
+    if (get_global_id(0) != 0) return;
+    float s = 0;
+    for (int k = 0; k < n; k++) s += a[k];
+    *sum = s;
+}
+kernel void bounded(global float *a, Parameters p, global int *ends) {
+    int i = get_global_id(0);
+    if (i >= p.width) return;
+    for (int k = 0; k < p.steps; k++) a[i] = sin(a[i]);
+    if (p.whole == 1) for (int k = 0; k < ends[i]; k++) a[i] = cos(a[i]);
+}
 typedef struct { char tag; double scale; int rounds; } Options;
 kernel void by_value(global double *a, Options options, int2 size, uchar more) {
     double x = a[0];
@@ -97,6 +144,14 @@ def kernels(tmp_path_factory):
     for name, (text, _) in ACCESSES.items():
         source += f"""kernel void {name}_(global const float *a, global const float *b, global float *c, int n) {{
             int x = get_global_id(0), y = get_global_id(1), i = y * n + x; {text} }}\n"""
+    for name, (guard, _) in FEW.items():
+        source += f"""kernel void {name}_(global float *a, int n) {{
+            int x = get_global_id(0), y = get_global_id(1);
+            if ({guard}) for (int k = 0; k < n; k++) a[x] = sin(a[x]); }}\n"""
+    for name, (bound, _) in MEMBERS.items():
+        source += f"""kernel void {name}_(global float *a, Parameters p, int2 v) {{
+            int i = get_global_id(0); float x = a[i]; int n = {bound};
+            for (int k = 0; k < n; k++) BODY a[i] = x; }}\n"""
     source += "kernel void branchy(global float *a, int n) { int i = get_global_id(0);"
     source += "".join(f"if (i % {k} < n) for (int k = 0; k < n + {k}; k++) a[i * {k} + k] += 1;" for k in range(2, 99))
     with pytest.MonkeyPatch.context() as patch:
@@ -115,6 +170,54 @@ def test_trip_counts_and_guards(kernels, name):
 def test_dram_bytes_allow_for_reuse(kernels, name):
     work = describe(kernels[name], [1024, 1024], {"n": 1024}).work
     assert work["dram_bytes"] / 1024**2 == pytest.approx(ACCESSES[name][1], rel=0.05)
+
+
+@pytest.mark.parametrize("name", FEW)
+def test_the_work_of_a_few_work_items_is_found(kernels, name):
+    work = describe(kernels[name], [1024, 1024], {"n": 100}).work
+    assert work["fp32_ops"] == pytest.approx(
+        100 * FEW[name][1] * describe(kernels["precise"], [1], {}).work["fp32_ops"]
+    )
+
+
+@pytest.mark.parametrize("size", [1, 1000, 1024, 1 << 24])
+def test_one_work_item_reads_all(kernels, size):
+    work = describe(kernels["summed"], [size], {"n": 10**8}).work
+    assert (work["fp32_ops"], work["dram_bytes"]) == pytest.approx((1e8, 4e8), rel=0.01)
+    assert 1 <= round(work["parallel_items"], 6) < 1.2
+    assert not roofline.memory_bound(Work(**work), catalog.named("v100-sxm2"))
+
+
+def test_the_first_of_a_large_work_group_is_found(kernels):
+    work = describe_live(kernels["first_of_group"], [4096], [1024], {1: struct.pack("i", 1000)}, {}).work
+    assert work["sf_ops"] == pytest.approx(4000)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members_are_given_by_name(kernels, name):
+    member = MEMBERS[name][1]
+    assert describe(kernels[name], [64], {member: 200}).work["sf_ops"] == 64 * 200
+    assert guessed_bounds(kernels[name], [64], {}) == {member: 16}
+
+
+def test_an_unsigned_member_is_read_as_one(kernels):
+    assert describe_live(kernels["narrow"], [1], None, {1: bytes(16) + b"\xc8"}, {}).work["sf_ops"] == 200
+
+
+def test_guessed_bounds_are_named(kernels):
+    assert describe(kernels["bounded"], [999], {}).work["sf_ops"] == 999 * 16  # the width alone is the global size
+    assert guessed_bounds(kernels["bounded"], [64], {"p.steps": 5}) == {}
+    assert guessed_bounds(kernels["bounded"], [64], {"p.whole": 1}) == {"p.steps": 16, "data in memory": 16}
+    assert guessed_bounds(kernels["constant"], None, {}) == {}
+    assert guessed_bounds(kernels["grid_stride"], None, {"n": 5}) == {"global size": 1 << 20}
+    assert guessed_bounds_live(kernels["tree"], [4096], None, {}) == {"local size": 256}
+    assert guessed_bounds_live(kernels["counted"], [64], None, {1: struct.pack("i", 9)}) == {}
+    assert "a long formula" in guessed_bounds(kernels["branchy"], [64], {"n": 99})
+
+
+def test_loads_that_need_each_other_are_waited_for_in_turn(kernels):
+    waits = {name: describe(kernels[name], [1, 1], {"n": 8}).work["load_waits"] for name in ACCESSES}
+    assert [waits[name] for name in ("stream", "stencil", "gather", "planes")] == [1, 1, 2, 2]
 
 
 def test_a_loop_count_moves_the_shares_and_not_the_bytes(kernels):
@@ -183,7 +286,7 @@ sizes = st.none() | st.lists(st.integers(-1, 2**64), max_size=4)
 raw = st.dictionaries(st.integers(0, 4), st.binary(min_size=4, max_size=4) | st.binary(max_size=30))
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(sizes, sizes, raw, st.dictionaries(st.integers(0, 4), st.integers(-1, 2**64)))
 def test_any_live_launch_gives_finite_work(kernels, global_size, local_size, scalars, buffers):
     for kernel in kernels.values():

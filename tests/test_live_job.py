@@ -25,7 +25,7 @@ from test_log import records
 
 from clfreq.core.policy import Policy
 from clfreq.governor import trace
-from clfreq.governor.measure.events import Configured
+from clfreq.governor.measure.events import Configured, Declared
 from clfreq.model import library
 
 INSTALL = "import clfreq; clfreq.install()"
@@ -253,3 +253,19 @@ def test_an_unknown_lookahead_is_one_line(tmp_path, gpu):
         CLFREQ_LOOKAHEAD="oracle",
     )
     assert done.stderr.count("\n") == 1 and "CLFREQ_LOOKAHEAD is 'oracle'" in done.stderr
+
+
+@pytest.mark.parametrize("padding", [0, 200])
+def test_a_structures_member_tells_launches_apart_and_bounds_their_loops(tmp_path, gpu, padding):
+    job = f"typedef struct {{ float gain[{padding + 1}]; int steps; }} Job;"
+    body = f"""
+        source = "{job} kernel void relax(global float *a, Job p) {{ while (p.steps--) *a = sin(*a) * *p.gain; }}"
+        kernel = cl.Program(ctx, source).build().relax
+        for gain, steps in (0.5, 10), (0.7, 10), (0.5, 4096), (0.9, 4096):
+            job = np.float32([gain] * {padding + 1}).tobytes() + np.int32(steps).tobytes()
+            kernel(queue, (1,), None, data, job).wait()
+    """
+    wrapped(tmp_path, program(tmp_path, body), CLFREQ_SWITCH="launch", CLFREQ_TRACE=f"{tmp_path}/trace")
+    turns = (line for line in trace.read(tmp_path / "trace") if isinstance(line, trace.Turn))
+    declared = {event.slot: event for turn in turns for event in turn.events if isinstance(event, Declared)}
+    assert [event.evidence.work.sf_ops for event in declared.values()] == [10, 4096]

@@ -55,6 +55,16 @@ def test_a_stream_keeps_its_memory_clock_and_a_long_loop_gives_it_up():
     assert [choose(predict(table, work=loop(n)), Policy("greenest")).mem_mhz for n in (1, 1024)] == [3201, 2201]
 
 
+def test_too_few_loads_under_way_leave_the_memory_idle():
+    table, words = catalog.named("h200"), 2.0**28
+    wide, narrow, chained = (
+        Work(8 * words, global_ops=2 * words, items=items, load_waits=waits)
+        for items, waits in ((words / 4, words / 4), (2.0**15, words / 4), (words / 4, 2 * words))
+    )
+    assert [roofline.memory_bound(work, table) for work in (wide, narrow, chained)] == [True, False, False]
+    assert roofline.time_ms(narrow, table) == pytest.approx(2**11 * 500e-6, rel=0.1)  # one load after another
+
+
 def test_roofline_utilisations():
     table, items = catalog.named("h100-sxm"), 2.0**28
     assert roofline.utilisations(Work(dram_bytes=3.35e9), table, 2)["dram_util"] == pytest.approx(0.5, abs=0.01)

@@ -45,6 +45,12 @@ def page_of(folder, *reports):
     return folder / "report.html"
 
 
+def test_a_guessed_loop_bound_stands_beside_the_features(tmp_path):
+    report = sample()
+    report["kernels"][0]["guessed_bounds"] = {"data in memory": 16}
+    assert Document(page_of(tmp_path, report).read_text()).text.count("Guessed loop bounds: data in memory = 16") == 1
+
+
 def browse(page):
     flags = [*FLAGS, "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.parent / 'browser'}"]
     done = run([CHROMIUM, *flags, *["--no-sandbox"] * (os.geteuid() == 0), "--dump-dom", page.as_uri()])

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from made_up import write_sweep
@@ -124,6 +125,34 @@ def test_bad_input_gets_one_line(kernel, capfd, arguments, cause):
     assert main(["predict", kernel, "--gpu", "t4", *arguments]) == 2
     out, err = capfd.readouterr()
     assert not out and err.count("\n") == 1 and cause in err
+
+
+def test_a_member_is_given_or_else_said_to_be_guessed(tmp_path, run, capfd):
+    path = tmp_path / "kernel.clcpp"
+    path.write_text("""struct Base { int steps; }; template <class T> struct Job : Base { T gain; };
+        kernel void relax(global float *x, Job<float> p) {
+            float v = x[get_global_id(0)];
+            for (int i = 0; i < p.steps; i++) v = v * p.gain + 1;
+            x[get_global_id(0)] = v;
+        }""")
+    launch = str(path), "--gpu", "v100-sxm2", "--global", "16777216"
+    (guessed,), (given,) = run(*launch), run(*launch, "--arg", "p.steps=4096", "--arg", "p.gain=0.5f")
+    assert (guessed["guessed_bounds"], given["guessed_bounds"]) == ({"p.steps": 16}, {})
+    assert guessed["choices"]["balanced"]["core_mhz"] < given["choices"]["balanced"]["core_mhz"]
+    assert run(*launch[:3])[0]["guessed_bounds"] == {"p.steps": None}
+    assert main(["predict", *launch]) == 0
+    assert "Guessed loop bounds: p.steps = 16\n" in capfd.readouterr().out
+    assert main(["predict", *launch, "--arg", "p=1"]) == 2
+    assert "it has p.steps, p.gain" in capfd.readouterr().err
+
+
+def test_cuda_kernels_are_demangled(tmp_path, run, capfd):
+    ptx = str(Path(__file__).with_name("samples") / "cuda/kernels.ptx")
+    plain, *_, last = run(ptx, "--gpu", "t4")
+    assert plain["symbol"] is None and last["symbol"].startswith("_Z") and last["name"].startswith("demo::roots(")
+    (tmp_path / "seen.csv").write_text(f"workload,core_mhz,mem_mhz,time_ms,power_w\n{last['symbol']},1590,5001,1,60\n")
+    assert main(["predict", ptx, "--gpu", "t4", "--observed", str(tmp_path / "seen.csv")]) == 0
+    assert "demo::roots on Tesla T4: predicted, refined by measurements" in capfd.readouterr().out
 
 
 def test_a_bad_kernel_raises():

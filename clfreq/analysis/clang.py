@@ -24,6 +24,7 @@ FLAGS = (
     "-cl-kernel-arg-info -Xclang -fdump-record-layouts -Xclang -fdump-record-layouts-canonical"
 )
 FEATURES_OF_3_0 = ("images", "3d_image_writes", "int64", "generic_address_space", "program_scope_global_variables")
+ALWAYS_ENABLED = ("cl_khr_3d_image_writes", "__cl_clang_non_portable_kernel_param_types")
 # Build options are the application's text. Only those that change the code are passed on.
 _PASSED_ON = re.compile(
     r"-cl-(single-precision-constant|denorms-are-zero|fp32-correctly-rounded-divide-sqrt|mad-enable|no-signed-zeros"
@@ -74,7 +75,7 @@ def known_options(options: str) -> list[str]:
 
 def _device_flags(extensions: str) -> list[str]:
     names = [name for name in extensions.split() if re.fullmatch(r"cl_\w+", name, re.ASCII)]
-    enabled = {*names, "cl_khr_3d_image_writes", *(f"__opencl_c_{name}" for name in FEATURES_OF_3_0)}
+    enabled = {*names, *ALWAYS_ENABLED, *(f"__opencl_c_{name}" for name in FEATURES_OF_3_0)}
     if "cl_khr_fp64" in names:
         enabled.add("__opencl_c_fp64")
     flags = ["-Xclang", "-cl-ext=-all," + ",".join(f"+{name}" for name in sorted(enabled))]

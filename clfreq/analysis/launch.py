@@ -50,7 +50,8 @@ class _Launch:
 
 
 def _scalar(plan: Plan, index: int, offset: int) -> dict[str, Any]:
-    return next(each for each in plan["scalars"] if (each["index"], each["offset"]) == (index, offset))
+    scalars: list[dict[str, Any]] = plan["scalars"]
+    return next(each for each in scalars if (each["index"], each["offset"]) == (index, offset))
 
 
 def _argument(plan: Plan, launch: _Launch, index: int, offset: int, code: str) -> float:
@@ -115,7 +116,7 @@ def _parallel_share(plan: Plan, found: Evaluated) -> float:
     """The mean work-item's operations over the busiest one's."""
     operations = sum((found.values[step] * sum(counts.values()) for step, counts in plan["counts"]), 0.0)
     most = operations if isinstance(operations, float) else operations.max()
-    return min(1.0, max(0.0, found.sample.mean(operations) / float(most))) if most > 0 else 1.0
+    return min(1.0, found.sample.mean(operations) / float(most)) if most > 0 else 1.0
 
 
 def _describe(kernel: Kernel, launch: _Launch) -> Description:
@@ -133,7 +134,7 @@ def _describe(kernel: Kernel, launch: _Launch) -> Description:
                 for stream in plan["streams"]
             )
             if math.isfinite(sum(each.values()) * items + dram_bytes):
-                return _summary(each, items, float(dram_bytes), items * _parallel_share(plan, found))
+                return _summary(each, items, float(dram_bytes), max(1.0, items * _parallel_share(plan, found)))
     moved = min(4 * kernel.counts["gl_access"] * items, 2.0 * sum(launch.buffer_bytes.values()) or math.inf)
     return _summary({**kernel.counts, FP64: kernel.fp64}, items, moved, items)
 

@@ -33,6 +33,7 @@ __CLFREQ_VECTORS(half)
 #endif
 
 #ifdef __OPENCL_CPP_VERSION__
+#pragma OPENCL EXTENSION __cl_clang_non_portable_kernel_param_types : enable
 #define NULL nullptr
 #else
 #define NULL ((void *)0)

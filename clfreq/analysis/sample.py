@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 SAMPLES = 256  # of each cell
-MAX_CELLS = 100  # enough for the four borders of a plane
+MAX_CELLS = 100  # enough for the borders of a plane, group by group
 DIGITS = 6
 
 # Each row takes each of SAMPLES evenly spaced fractions once, and any two rows fill the square evenly.
@@ -35,7 +35,7 @@ class Grid:
 
     global_size: Sizes
     local_size: Sizes
-    group_size: Sizes  # for the digits: the local size, unless a guard repeats at another distance
+    group_size: Sizes  # for the digits: the local size, unless the guards call for another
 
     @property
     def ranges(self) -> list[int]:
@@ -94,7 +94,7 @@ def _edges_of(gap: Sampled, ranges: Sequence[int]) -> dict[int, set[int]]:
     left, slopes, edges = -gap[0], gap[1:-1] - gap[0], {}
     if gap[-1] != gap[0] or not np.isfinite(gap).all():
         return {}
-    for digit in sorted(np.flatnonzero(slopes), key=lambda digit: -abs(slopes[digit])):
+    for digit in sorted(np.flatnonzero(slopes).tolist(), key=lambda digit: -abs(slopes[digit])):
         place = left // slopes[digit]
         if not 0 <= place < ranges[digit]:
             return {}

@@ -93,35 +93,45 @@ def _guards(plan: Plan) -> Iterator[list[int]]:
 
 
 def _modulus(step: list[Any], values: list[Sampled]) -> float:
-    """After how many a remainder or a mask repeats; zero for any other step."""
-    if step[0] not in ("rem", "and") or not isinstance(values[step[2]], float):
+    """After how many a remainder, or a mask of low bits, repeats; zero for any other step."""
+    if step[0] not in ("rem", "and") or not isinstance(by := values[step[2]], float):
         return 0
-    return float(values[step[2]]) + (step[0] == "and")
+    return by if step[0] == "rem" else (by + 1) * (math.frexp(by + 1)[0] == 0.5)
 
 
-def _by_period(plan: Plan, values: list[Sampled], grid: Grid) -> Grid:
-    """Under ``id % 4096 == 0``, the work-items that pass are the first of each 4096, not of each work-group."""
+def _regrouped(plan: Plan, values: list[Sampled], grid: Grid) -> Grid:
+    """Under ``id % 4096 == 0`` the first of each 4096 pass. Where nothing repeats, groups would only add cells."""
     steps = plan["steps"]
     if any(step[0] in ("local_id", "group_id") for step in steps):
         return grid
-    sizes = list(grid.group_size)
-    for side in (steps[place] for guard in _guards(plan) for place in guard):
-        if 1 < (period := _modulus(side, values)) < _WRAPS and steps[side[1]][0] == "global_id":
-            dimension = steps[side[1]][1]
+    periodic = [(step, period) for step in steps if 1 < (period := _modulus(step, values)) < _WRAPS]
+    sizes = list(grid.group_size) if periodic else [1, 1, 1]
+    guarded = [steps[place] for guard in _guards(plan) for place in guard]
+    for step, period in periodic:
+        if step in guarded and steps[step[1]][0] == "global_id":
+            dimension = steps[step[1]][1]
             sizes[dimension] = min(math.ceil(period), grid.global_size[dimension])
     return replace(grid, group_size=tuple(sizes))
 
 
+def _gaps_to(limit: Sampled, place: int, plan: Plan, values: list[Sampled]) -> list[Sampled]:
+    """Between a limit and a step. Where the step wraps or rounds, a range of its input passes, which has two ends."""
+    step = plan["steps"][place]
+    step = plan["steps"][step[1]] if step[0] == "floor" else step
+    if _modulus(step, values) >= _WRAPS:
+        return [values[step[1]] - limit, values[step[1]]]
+    if step[0] in ("div", "quotient"):
+        return [values[step[1]] - (limit + end) * values[step[2]] for end in (0, 1)]
+    if step[0] == "and" and isinstance(mask := values[step[2]], float) and mask % 2 == 0:
+        return [values[step[1]] - limit - end for end in (0, int(mask) & -int(mask))]
+    return [values[place] - limit]
+
+
 def _gaps(plan: Plan, values: list[Sampled]) -> Iterator[Sampled]:
-    """What changes its sign where a guard changes. An unsigned comparison tests both ends of a range."""
+    """What changes its sign where a guard changes."""
     for guard in _guards(plan):
-        sides, starts = [], []
-        for place in guard:
-            step = plan["steps"][place]
-            wraps = _modulus(step, values) >= _WRAPS
-            sides.append(values[step[1] if wraps else place])
-            starts += sides[-1:] * wraps
-        yield from (gap for gap in (sides[0] - sides[1], *starts) if not isinstance(gap, float))
+        moving, limit = reversed(guard) if isinstance(values[guard[0]], float) else guard
+        yield from (gap for gap in _gaps_to(values[limit], moving, plan, values) if not isinstance(gap, float))
 
 
 def evaluate(plan: Plan, grid: Grid, argument: Argument) -> Evaluated:
@@ -129,6 +139,6 @@ def evaluate(plan: Plan, grid: Grid, argument: Argument) -> Evaluated:
         evenly = _run(plan, sample.even(grid), argument)
         if not _has_rare_work(plan, evenly.values):
             return evenly
-        grid = _by_period(plan, evenly.values, grid)
+        grid = _regrouped(plan, evenly.values, grid)
         probed = _run(plan, sample.probes(grid), argument)
         return _run(plan, sample.cut(grid, _gaps(plan, probed.values)), argument)

@@ -148,8 +148,7 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(f"the paper's model needs the ten shares, which {lacking[0]} lacks")
         if args.observed or args.global_size or args.arg:
             say("the paper's model uses the ten shares alone, not the launch or measurements")
-        bare = [replace(s, evidence=Evidence(s.features), guessed_bounds={}) for s in found]
-        predictions = [predict_one(subject, table, model, cap) for subject in bare]
+        predictions = [predict_one(replace(s, evidence=Evidence(s.features)), table, model, cap) for s in found]
     else:
         predictions = [predict_one(subject, table, model, cap) for subject in found]
     if args.plot:

@@ -100,9 +100,10 @@ class KernelTotal:
     def of(cls, slot: Slot) -> KernelTotal:
         busy_s, launch = slot.busy_s, slot.launch
         rank = slot.gpu is not None, launch is not None, busy_s, slot.launches
-        counts = slot.launches, int(slot.watched.count)
-        its_own = rank, slot.gpu, launch, slot.settings, slot.first
-        return cls(slot.name, slot.first.api, slot.program, *counts, busy_s, *its_own)
+        launches, watched, first = slot.launches, int(slot.watched.count), slot.first
+        return cls(
+            slot.name, first.api, slot.program, launches, watched, busy_s, rank, slot.gpu, launch, slot.settings, first
+        )
 
     @property
     def guessed_bounds(self) -> dict[str, float]:
