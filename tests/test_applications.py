@@ -115,7 +115,7 @@ def rates(printed):
 @pytest.mark.parametrize(("gpm", "expected"), [(True, "4 25.0% 75.0% 25.0%"), (False, "4 50.0% 100.0% 50.0%")])
 def test_boundness_is_scored_against_the_counters(boundness, monkeypatch, tmp_path, capsys, gpm, expected):
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", StandIn(gpm).function)
-    known = {case.kernel: case for case in application_cases(FOLDER, [1 << 16]) + micro_cases(1 << 16)}
+    known = {case.kernel: case for case in application_cases(FOLDER, [1 << 16]) + micro_cases(1 << 19)}
     broken = dataclasses.replace(known["ftle"], source="kernel void ftle() {}")
     cases = [broken, *(known[name] for name in ("bit_compression", "matrix_multiply", "float_add_1", "int_div_8"))]
     out, table = tmp_path / "raw.json", catalog.named("h100-sxm")

@@ -7,7 +7,7 @@
 #include "text.h"
 
 enum { MAX_ARGUMENTS = 32, SHORT_BYTES = 8 };
-enum { POOL_BYTES = 1024 }; /* all that OpenCL promises a kernel for its arguments */
+enum { POOL_BYTES = 1024 }; /* the room that any device has for a kernel's arguments */
 
 typedef struct {
     unsigned char bytes[SHORT_BYTES];
