@@ -28,8 +28,8 @@ static inline uint32_t magnitudes_of(uint64_t word) {
     return (low < LARGEST_HALF ? magnitude(low) : 0) | (high < LARGEST_HALF ? magnitude(high) : 0) << 16;
 }
 
-/* A structure or a vector. Setting the same bytes again costs one comparison. */
-__attribute__((noinline)) static uint32_t store_long(arguments *all, argument *a, size_t size, const void *value) {
+/* A structure or a vector. Setting the same bytes again costs one comparison. Returns its magnitudes. */
+static uint32_t store_long(arguments *all, argument *a, size_t size, const void *value) {
     if (!a->room) {
         size_t left = POOL_BYTES - all->pooled;
         a->start = all->pooled;
@@ -52,36 +52,51 @@ __attribute__((noinline)) static uint32_t store_long(arguments *all, argument *a
     return hash;
 }
 
-/* Returns the value's magnitudes. The two usual sizes are spelt out, which spares them a call. */
-static uint32_t store(arguments *all, argument *a, size_t size, const void *value) {
+static inline void note_magnitudes(arguments *all, unsigned index, uint32_t magnitudes) {
+    argument *a = &all->list[index];
+    if (magnitudes == a->magnitudes) return;
+    all->hash ^= mix(index, (uint64_t)a->magnitudes << 8) ^ mix(index, (uint64_t)magnitudes << 8);
+    a->magnitudes = magnitudes;
+}
+
+__attribute__((noinline)) static void set_unusual(arguments *all, unsigned index, size_t size, const void *value) {
+    argument *a = &all->list[index];
+    if (size > SHORT_BYTES) {
+        note_magnitudes(all, index, store_long(all, a, size, value));
+        return;
+    }
     uint64_t number = 0;
+    memcpy(&number, value, size);
+    memcpy(a->bytes, value, a->size = size);
+    note_magnitudes(all, index, magnitudes_of(number));
+}
+
+/* The two usual sizes are spelt out, which spares them a call. */
+void arguments_set(arguments *all, unsigned index, size_t size, const void *value) {
+    if (index >= MAX_ARGUMENTS) return;
+    argument *a = &all->list[index];
     a->buffer_bytes = 0;
     if (size == 8) {
+        uint64_t number;
         memcpy(&number, value, 8);
         size_t place = place_of(number);
         if (number && buffers[place].buffer == number) {
             a->buffer_bytes = buffers[place].bytes;
-            return 0;
+            note_magnitudes(all, index, 0);
+            return;
         }
+        memcpy(a->bytes, &number, 8);
+        a->size = 8;
+        note_magnitudes(all, index, magnitudes_of(number));
     } else if (size == 4) {
+        uint32_t number;
         memcpy(&number, value, 4);
-    } else if (size < SHORT_BYTES) {
-        memcpy(&number, value, size);
+        memcpy(a->bytes, &number, 4);
+        a->size = 4;
+        note_magnitudes(all, index, count_magnitude(number));
     } else {
-        return store_long(all, a, size, value);
+        set_unusual(all, index, size, value);
     }
-    memcpy(a->bytes, &number, SHORT_BYTES);
-    a->size = size;
-    return size == 4 ? count_magnitude(number) : magnitudes_of(number);
-}
-
-void arguments_set(arguments *all, unsigned index, size_t size, const void *value) {
-    if (index >= MAX_ARGUMENTS) return;
-    argument *a = &all->list[index];
-    uint32_t magnitudes = store(all, a, size, value);
-    if (magnitudes == a->magnitudes) return;
-    all->hash ^= mix(index, (uint64_t)a->magnitudes << 8) ^ mix(index, (uint64_t)magnitudes << 8);
-    a->magnitudes = magnitudes;
 }
 
 static void print_argument(const arguments *all, const argument *a, text *message) {
