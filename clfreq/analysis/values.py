@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import re
 import struct
+from collections.abc import Callable
+from functools import partial
 
 from clfreq.analysis.flow import Block, Instruction, Loop, Types, type_of
 from clfreq.analysis.formulas import DATA, IDS, Formula, Graph, number
 from clfreq.analysis.types import DEFAULT_TRIPS, PITCH
 
 MAX_DEPTH = 40  # a value that takes a longer chain of instructions is as good as data
+MAX_TERMS = 24  # and so is a longer sum, as a hash function's rounds make, each of which would copy it
 FORMATS = {"i8": "b", "i16": "h", "i32": "i", "i64": "q", "half": "e", "float": "f", "double": "d"}
 _SIZES = ("global_size", "local_size", "num_groups")
 _COPIES = re.compile(r"[sz]ext|trunc|freeze|addrspacecast|ptrtoint|inttoptr|[su]itofp|fpext|fptrunc|convert_\D*$")
@@ -36,6 +39,8 @@ _UNARY = ("abs", "floor", "ceil", "sqrt")
 _NEGATED = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "eq"}
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
+Place = tuple[int, int]  # an argument's index, and an offset in it
+
 
 def _literal(text: str) -> float | None:
     if re.fullmatch(r"-?\d+", text):
@@ -59,13 +64,25 @@ def joined(instruction: Instruction) -> tuple[str, list[str]] | None:
 class Values:
     """Of one kernel, with each loop at some iteration."""
 
-    def __init__(self, graph: Graph, types: Types, blocks: list[Block], arguments: dict[str, Formula]) -> None:
-        self.graph, self.types = graph, types
+    def __init__(
+        self, graph: Graph, types: Types, blocks: list[Block], arguments: dict[str, Formula], unsigned: set[Place]
+    ) -> None:
+        self.graph, self.types, self._unsigned_members = graph, types, unsigned
         self.definitions = {i.name: i for block in blocks for i in block.instructions if i.name}
-        self.extents: dict[int, int] = {}  # arguments that bound an id, and in which dimension, or multiply one
+        self.extents: dict[Place, int] = {}  # arguments that bound an id, and in which dimension, or multiply one
         self.counted: dict[Loop, Block] = {}  # the block whose test decides a loop's trip count
         self._values = dict(arguments)
+        self._variables: dict[str, Callable[[], Formula]] = {}  # of loops; most are never asked for
         self._depth = 0
+        self._follow_copies(blocks[0])
+
+    def _follow_copies(self, entry: Block) -> None:
+        """A structure that is indexed, changed or passed on is first copied to private memory."""
+        for instruction in entry.instructions:
+            if instruction.action == "memcpy":
+                target, source = instruction.operands[:2]
+                if target in self.definitions and self[source].only("bytes").terms:
+                    self._values[target] = self[source]
 
     def __getitem__(self, name: str) -> Formula:
         if name not in self._values:
@@ -75,8 +92,10 @@ class Values:
             elif instruction and self._depth < MAX_DEPTH:
                 self._depth += 1
                 self._values[name] = self.data(name)  # what a cycle finds
-                found = self._compute(instruction)
+                found = self._variables[name]() if name in self._variables else self._compute(instruction)
                 self._depth -= 1
+                if found and len(found.terms) > MAX_TERMS:
+                    found = found.only("buffer") + self.data(name)
             self._values[name] = found or self.data(name)
         return self._values[name]
 
@@ -114,9 +133,16 @@ class Values:
         else:
             kind = self.types.member(type_of(instruction.parts[0]), 0)[0]
             source = self[instruction.operands[0]] + self[instruction.operands[1]] * self.types.size(kind)
-        if kind in FORMATS and len(source.terms) == 1 and source.terms[0][0].op == "bytes":
-            return self.graph.leaf("argument", *source.terms[0][0].inputs, int(source.constant), FORMATS[kind])
+        if len(source.terms) == 1 and source.terms[0][0].op == "bytes":
+            if kind in FORMATS:
+                return self._member((source.terms[0][0].inputs[0], int(source.constant)), kind)
+            if kind[0] == "<":  # a vector stands for its address
+                return source
         return self.data(instruction.name, {"i8": 8, "i16": 16}.get(kind, 31))
+
+    def _member(self, place: Place, kind: str) -> Formula:
+        is_unsigned = kind[0] == "i" and place in self._unsigned_members
+        return self.graph.leaf("argument", *place, FORMATS[kind].upper() if is_unsigned else FORMATS[kind])
 
     def _address(self, instruction: Instruction) -> Formula:
         kind, (_, base, *indices) = instruction.parts[0], instruction.operands
@@ -152,8 +178,8 @@ class Values:
         for ids, bound in ((a.leaves, b.leaves), (b.leaves, a.leaves)):
             dimensions = [leaf[1] for leaf in ids if leaf[0] in ("global_id", "group_id")]
             for leaf in bound if dimensions else ():
-                if leaf[0] == "argument" and self.extents.get(leaf[1], PITCH) == PITCH:
-                    self.extents[leaf[1]] = PITCH if multiplied else min(dimensions)
+                if leaf[0] == "argument" and self.extents.get(leaf[1:3], PITCH) == PITCH:
+                    self.extents[leaf[1:3]] = PITCH if multiplied else min(dimensions)
 
     def _arithmetic(self, instruction: Instruction) -> Formula | None:
         action, graph = instruction.action, self.graph
@@ -193,12 +219,12 @@ class Values:
     def enter(self, loop: Loop, count: bool) -> Formula:
         """The loop's trip count. From here on, its variables have their values at some iteration."""
         phis = [i for i in loop.header.instructions if i.opcode == "phi"]
-        starts = {phi: next(v for v, source in phi.incoming if source not in loop.blocks) for phi in phis}
-        updates = {phi: next(v for v, source in phi.incoming if source in loop.blocks) for phi in phis}
-        rounds = [_Iteration(self, loop, {phi.name: self[starts[phi]] for phi in phis})]
+        starts = {phi.name: next(v for v, source in phi.incoming if source not in loop.blocks) for phi in phis}
+        updates = {phi.name: next(v for v, source in phi.incoming if source in loop.blocks) for phi in phis}
+        rounds = [_Iteration(self, loop, self, starts)]
         for _ in range(2):
-            rounds.append(_Iteration(self, loop, {phi.name: rounds[-1][updates[phi]] for phi in phis}))
-        ratios = {phi.name: ratio for phi in phis if (ratio := self._ratio(updates[phi]))}
+            rounds.append(_Iteration(self, loop, rounds[-1], updates))
+        ratios = {phi.name: ratio for phi in phis if (ratio := self._ratio(updates[phi.name]))}
 
         bounds = []
         for block, outside in loop.exits if count else ():
@@ -212,16 +238,20 @@ class Values:
             trips = self.graph.apply("min", trips, bound)
 
         done = self.graph.apply("floor", self.graph.product(self.graph.leaf("progress", len(loop.header.loops)), trips))
-        for phi in phis:
-            first, second, third = (at[phi.name] for at in rounds)
-            value = first.only("buffer") + self.data(phi.name)
-            if phi.name in ratios and first.known and second.known:
-                scale = self.graph.apply("exp2", done * math.log2(ratios[phi.name]))
-                value = self.graph.apply("floor", self.graph.product(first, scale))
-            elif third - second == second - first:
-                value = first + self.graph.product(done, second - first)
-            self._values[phi.name] = value
+        for name in starts:
+            self._values.pop(name, None)
+            self._variables[name] = partial(self._variable, name, rounds, done, ratios.get(name))
         return trips
+
+    def _variable(self, name: str, rounds: list[_Iteration], done: Formula, ratio: float | None) -> Formula:
+        """Its value after ``done`` iterations, judged by the first three."""
+        first, second, third = (at[name] for at in rounds)
+        if ratio and first.known and second.known:
+            scale = self.graph.apply("exp2", done * math.log2(ratio))
+            return self.graph.apply("floor", self.graph.product(first, scale))
+        if third - second == second - first:
+            return first + self.graph.product(done, second - first)
+        return first.only("buffer") + self.data(name)
 
     def _ratio(self, update: str) -> float | None:
         """By what an instruction multiplies or divides, where that is a constant."""
@@ -272,8 +302,10 @@ class Values:
 class _Iteration(Values):
     """The values in one given iteration of a loop."""
 
-    def __init__(self, around: Values, loop: Loop, variables: dict[str, Formula]) -> None:
-        vars(self).update(vars(around), _values=variables)
+    def __init__(self, around: Values, loop: Loop, before: Values, sources: dict[str, str]) -> None:
+        """Each of the loop's variables has the value that its source had ``before``."""
+        variables = {name: partial(before.__getitem__, source) for name, source in sources.items()}
+        vars(self).update(vars(around), _values={}, _variables=variables)
         self._around, self._loop = around, loop
 
     def __getitem__(self, name: str) -> Formula:
