@@ -269,3 +269,13 @@ def test_a_structures_member_tells_launches_apart_and_bounds_their_loops(tmp_pat
     turns = (line for line in trace.read(tmp_path / "trace") if isinstance(line, trace.Turn))
     declared = {event.slot: event for turn in turns for event in turn.events if isinstance(event, Declared)}
     assert [event.evidence.work.sf_ops for event in declared.values()] == [10, 4096]
+
+
+def test_the_report_names_a_guessed_loop_bound(tmp_path, gpu):
+    body = """
+        source = "kernel void chase(global int *a) { while (a[a[0]]) a[0]++; }"
+        cl.Program(ctx, source).build().chase(queue, (1,), None, seen).wait()
+        launch("spin").wait()
+    """
+    kernels = wrapped(tmp_path, program(tmp_path, body))[1]["kernels"]
+    assert {k["name"]: k["guessed_bounds"] for k in kernels} == {"chase": {"data in memory": 16}, "spin": {}}

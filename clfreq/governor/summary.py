@@ -150,6 +150,7 @@ def _kernel(
         "time_share": total.busy_s / (all_kernels_s or 1),
         "analysed": kernel is not None,
         "features": kernel.shares if kernel else None,
+        "guessed_bounds": total.guessed_bounds,
         "error": total.program.error,
         "gpu": total.gpu.gpu.uuid if total.gpu else None,
         "phase": None,
