@@ -82,7 +82,7 @@ def test_an_mpi_rank_with_less_work_gives_up_its_slack(monkeypatch, tmp_path):
     mpirun += ["--mca", "oob_tcp_if_include", "lo", "--mca", "mpi_yield_when_idle", "1", "-n", len(gpus)]
     program = [sys.executable, Path(__file__).with_name("unequal.py"), rounds, *launches]
     with loopback_only():
-        done = run([*mpirun, *CLFREQ, "run", "--quiet", "--", *program], PYTHONPATH=str(ROOT / "tests/native"))
+        done = run([*mpirun, *CLFREQ, "run", "--", *program], PYTHONPATH=str(ROOT / "tests/native"))
     stock_s = [rounds * count * launch_s for count in launches]
     slowdowns = [gpu.busy_s / seconds - 1 for gpu, seconds in zip(gpus, stock_s, strict=True)]
     stock_w = cuda_curves(gpus[0])["spin"][-1].power_w
