@@ -14,7 +14,7 @@ from clfreq.gpu import catalog
 from clfreq.model import default, library
 from clfreq.model.evidence import Evidence
 from clfreq.training import embed
-from clfreq.training.default import family
+from clfreq.training.families import family
 
 SAMPLES = Path(__file__).parent / "samples"
 SHARED = Path(__file__).parents[2] / "shared"
@@ -144,7 +144,7 @@ def test_families():
 
 @pytest.mark.skipif(not (SHARED / "sweeps").is_dir(), reason="needs the measured sweeps in ../shared")
 def test_the_embedded_model_is_what_training_gives():
-    fresh = embed.fit_default(SHARED / "sweeps", SHARED / "power-curves")
+    fresh = embed.fit_default(SHARED / "sweeps", SHARED / "programs", SHARED / "power-curves")
     for new, old in zip(fresh.chips, default.embedded().chips, strict=True):
         assert new.name == old.name
         assert new.supply == pytest.approx(old.supply, abs=1e-3) and new.bias == pytest.approx(old.bias, abs=5e-3)

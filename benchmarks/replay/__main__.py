@@ -61,7 +61,8 @@ def _results_by_part(jobs: Sequence[suite.Job], processes: int, runs_file: TextI
 def _worlds(args: argparse.Namespace) -> list[world.World]:
     sweeps = read_sweeps([args.sweeps / "sweeps" if (args.sweeps / "sweeps").is_dir() else args.sweeps])
     folds = (world.TUNING_FOLD,) if args.tuning else world.REPORTED_FOLDS[: 1 if args.quick else None]
-    if not (worlds := [one for fold in folds for one in world.worlds(sweeps, fold, args.raw)]):
+    programs = read_sweeps([args.sweeps / "programs"]) if (args.sweeps / "programs").is_dir() else []
+    if not (worlds := [one for fold in folds for one in world.worlds(sweeps, fold, args.raw, programs)]):
         raise InputError(f"{args.sweeps} has too few applications that were swept at every clock")
     return worlds
 

@@ -20,22 +20,15 @@ from typing import Any
 import numpy as np
 
 from clfreq.model.curve import grid
-from clfreq.training.default import family
+from clfreq.training.families import family
 from clfreq.training.scoring import Case, cases
 from clfreq.training.sweeps import Sweep
+from clfreq.training.validation import HeldOut
 from virtual.program import Burst, Call, Loop, Program
-from virtual.world import REPORTED_FOLDS, World, app_of, idle_w_of, model_without
+from virtual.world import REPORTED_FOLDS, World, app_of, idle_w_of
 
 STREAMS = Path(__file__).with_name("cuda_streams.json")
 LEAST_GAP_S = 2e-5  # from one step's end to the next one's first launch
-# Of programs whose kernels the model knows by another name.
-NAMESAKES = {
-    "bscholes": "blackscholes",
-    "reduct": "reduction",
-    "schmidt": "gramschmidt",
-    "fdtd": "fdtd2d",
-    "walsh": "fastwalshtransform",
-}
 
 
 @cache
@@ -70,14 +63,16 @@ def _filled(case: Case) -> Case:
 
 
 def worlds(programs: Sequence[Sweep], kernels: Sequence[Sweep], folds: Sequence[int]) -> list[World]:
-    """One for each program of these folds. Its model has seen none of the programs, nor their namesakes."""
+    """One for each program of these folds. Its model has seen nothing of its fold, as a program or as a kernel."""
     apps = {sweep: [app_of(_filled(case), is_raw=True) for case in cases(sweep)] for sweep in programs}
     families = sorted({family(app.name) for some in apps.values() for app in some})
-    chosen = {name for fold in folds for name in families[fold :: 1 + len(REPORTED_FOLDS)]}
-    model = model_without({NAMESAKES.get(name, name) for name in families}, kernels)
+    held_out, models = HeldOut([*kernels, *programs]), {}
+    for fold in folds:
+        left_out = set(families[fold :: 1 + len(REPORTED_FOLDS)])
+        models |= dict.fromkeys(left_out, held_out.embedded(left_out))
     return [
-        World(f"{sweep.name}, {app.name}", sweep.table, [app], idle_w_of(every), model)
+        World(f"{sweep.name}, {app.name}", sweep.table, [app], idle_w_of(every), models[family(app.name)])
         for sweep, every in apps.items()
         for app in every
-        if family(app.name) in chosen
+        if family(app.name) in models
     ]

@@ -10,13 +10,12 @@ from random import Random
 import numpy as np
 
 from clfreq.core.clocks import ClockTable
-from clfreq.gpu.catalog import plain_name
-from clfreq.model import default
 from clfreq.model.curve import Floats, grid, stock_index
 from clfreq.model.library import Model
-from clfreq.training.default import family, fit
+from clfreq.training.families import family
 from clfreq.training.scoring import Case, cases
 from clfreq.training.sweeps import Sweep
+from clfreq.training.validation import HeldOut
 
 TUNING_FOLD, REPORTED_FOLDS = 0, (1, 2)
 ERRATIC = ("Sobel5", "Sobel7")  # their rows show less energy at 135 MHz than at any other clock
@@ -105,19 +104,11 @@ def idle_w_of(apps: Sequence[App]) -> list[float]:
     return (IDLE_SHARE * np.min([np.divide(app.energy_j, app.time_s) for app in apps], axis=0)).tolist()
 
 
-def model_without(families: set[str], sweeps: Sequence[Sweep]) -> Model:
-    """The embedded model, had these families been measured on no GPU."""
-    by_name, chips = {plain_name(sweep.table.name): sweep for sweep in sweeps}, []
-    for chip in default.embedded().chips:
-        if families.isdisjoint(chip.families):
-            chips.append(chip)
-        elif sweep := by_name.get(plain_name(chip.name)):
-            chips.append(fit(replace(sweep, workloads=[w for w in sweep.workloads if family(w.name) not in families])))
-    return default.DefaultModel(tuple(chips))
+def worlds(sweeps: Sequence[Sweep], fold: int, is_raw: bool = False, programs: Sequence[Sweep] = ()) -> list[World]:
+    """Each GPU with its applications of one fold, and a model that has seen none of that fold.
 
-
-def worlds(sweeps: Sequence[Sweep], fold: int, is_raw: bool = False) -> list[World]:
-    """Each GPU with its applications of one fold, and a model that has seen none of that fold."""
+    Without the sweeps of whole ``programs``, the model loses every one of them that holds a family of the fold.
+    """
     apps = {
         sweep: [app_of(case, is_raw) for case in cases(sweep) if case.scored.all() and case.name not in ERRATIC]
         for sweep in sweeps
@@ -125,7 +116,7 @@ def worlds(sweeps: Sequence[Sweep], fold: int, is_raw: bool = False) -> list[Wor
     families = set(
         sorted({family(app.name) for some in apps.values() for app in some})[fold :: 1 + len(REPORTED_FOLDS)]
     )
-    model = model_without(families, sweeps)
+    model = HeldOut([*sweeps, *programs]).embedded(families)
     found = []
     for sweep, every in apps.items():
         if len(chosen := [app for app in every if family(app.name) in families]) > 1:

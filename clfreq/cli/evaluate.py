@@ -20,6 +20,7 @@ from clfreq.training.validation import PROBED
 FORMAT = 1
 HEADINGS = {
     "results": "Predicted against measured, each application with its family left out",
+    "at_stock": "The first guess from what can be read at stock, for the applications that have counters",
     "by_gpu": "By GPU",
     "by_memory_clock": "Error by memory clock",
     "fronts": "Pareto sets: coverage difference D, sizes, and distance at the fastest and the greenest end",
@@ -37,7 +38,7 @@ TITLES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="FOLDER", help="a sweep, or a folder of them")
+    add("folders", nargs="+", type=Path, metavar="FOLDER", help="a sweep of kernels or programs, or a folder of them")
     add(
         "--model",
         default="default",
@@ -78,8 +79,8 @@ def run(args: argparse.Namespace) -> int:
     runs = evaluation.runs(sweeps, args.model)
     tables = evaluation.tables(runs, sweeps, with_studies=args.model.strip().lower() in library.KINDS)
     if args.plot:
-        drawn = next((run for run in runs if run.given == PROBED), runs[0])
-        plots.save([_panel(trial) for trial in drawn.trials], args.plot)
+        drawn = [run for run in runs if run.given == PROBED] or runs[:1]
+        plots.save([_panel(trial) for run in drawn for trial in run.trials], args.plot)
     if args.json:
         print(json.dumps({"format": FORMAT, **tables}))
     else:

@@ -27,6 +27,7 @@ FORMAT = 1
 PARETO_ROWS = 10
 BASES = {
     "trained": "from sweeps of this GPU",
+    "sparse": "from sweeps of fewer than five programs on this GPU, and from other GPUs",
     "extrapolated": "extrapolated from other GPUs",
     "measured": "refined by measurements",
 }

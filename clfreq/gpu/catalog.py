@@ -34,6 +34,12 @@ def plain_name(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|\b\d+ ?gb|[\W_]", "", name.lower())
 
 
+@cache
+def board(name: str) -> str:
+    """One name for the GPUs that share their curves. NVML calls the H100 SXM an ``H100 80GB HBM3`` or an ``H100``."""
+    return re.sub(r"^h100(sxm5?|hbm\de?)$", "h100", plain_name(name))
+
+
 def _expand(runs: str) -> list[int]:
     """``"135-150/7.5 405"`` is 135, 142, 150 and 405."""
     clocks: list[int] = []

@@ -54,6 +54,11 @@ class Chip:
     traits: Floats
     boxes: Floats  # lower and upper bounds on the ten shares, within which kernels had like curves
 
+    @property
+    def is_of_programs(self) -> bool:
+        """Whether its workloads are whole programs, which have no features."""
+        return bool((self.traits == UNKNOWN).all())
+
     def arrays(self) -> dict[str, Any]:
         values = {field.name: np.asarray(getattr(self, field.name)) for field in fields(self)}
         return {name: a.astype(np.float32) if a.dtype.kind == "f" else a for name, a in values.items()}
@@ -63,6 +68,8 @@ class Chip:
         """Raises KeyError, TypeError or ValueError where the arrays are not a chip's."""
         kernels, pairs, modes = arrays["weights"].size, arrays["pairs"].size // 2, arrays["modes"].size
         modes //= max(2 * pairs, 1)
+        if arrays["shapes"].shape == (kernels, len(SHAPE) - 1):  # earlier releases had no ``core_only``
+            arrays = {**arrays, "shapes": np.pad(arrays["shapes"], ((0, 0), (0, 1)))}
         sizes = {
             "top": (2,),
             "supply": (len(SUPPLY),),

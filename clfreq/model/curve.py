@@ -40,7 +40,7 @@ class Curve:
     table: ClockTable
     speedup: Floats
     energy: Floats
-    basis: str  # trained, extrapolated or measured
+    basis: str  # trained, sparse, extrapolated or measured
     speedup_sd: Floats = field(default_factory=lambda: np.zeros(0))  # of the logarithm; zeros if not given
     energy_sd: Floats = field(default_factory=lambda: np.zeros(0))
     stock_power_w: float | None = None

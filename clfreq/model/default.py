@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from clfreq.core.clocks import ClockTable
-from clfreq.gpu.catalog import DATA, plain_name
-from clfreq.model import likeness, posterior, prior, roofline, store
+from clfreq.gpu.catalog import DATA, board
+from clfreq.model import likeness, posterior, power_cap, prior, roofline, store
 from clfreq.model.chip import Chip
-from clfreq.model.curve import Curve
+from clfreq.model.curve import Curve, stock_index
 from clfreq.model.evidence import Evidence
 
 KIND = "default"
 EMBEDDED = DATA / "default.npz"
-UNPOWERED_SPREAD = 1.3  # features say less of power than the weighted curves claim: this widens the energy's interval
+UNPOWERED_SPREAD = 1.15  # features say less of power than the weighted curves claim: this widens the energy's interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +40,11 @@ class DefaultModel:
 
     def over(self, other: DefaultModel) -> DefaultModel:
         """These chips, and those of the other model that are of other GPUs."""
-        names = {plain_name(chip.name) for chip in self.chips}
-        return DefaultModel((*self.chips, *(chip for chip in other.chips if plain_name(chip.name) not in names)))
+        names = {board(chip.name) for chip in self.chips}
+        return DefaultModel((*self.chips, *(chip for chip in other.chips if board(chip.name) not in names)))
 
     def fitted_for(self, table: ClockTable) -> bool:
-        return prior.own_chip(self.chips, table) is not None
+        return prior.support(prior.own_chips(self.chips, table)) == "trained"
 
     def predict(self, evidence: Evidence, table: ClockTable) -> Curve:
         """The first call for a table object builds its prior, so keep the table."""
@@ -54,7 +54,12 @@ class DefaultModel:
         timed, powered = np.any(readings.present, axis=1).tolist() if readings else (False, False)
         timed = timed and not evidence.times_are_relative
         near_stock_ms = _time_near_stock(readings, table) if readings and timed and evidence.work else None
-        found = posterior.refine(curves, table, likeness.weigh(curves, evidence, table, near_stock_ms), readings)
+        weights = likeness.weigh(curves, evidence, table, near_stock_ms)
+        found = posterior.refine(curves, table, weights, readings, stock_index(table))
+        if powered:
+            found = power_cap.under_limit(found, table)
+            if not all(seen.is_reached for seen in evidence.observations):
+                found = power_cap.with_missed_clocks(found, curves, table, weights, evidence.observations)
         time_ms, power_w = np.exp(found.at_stock).tolist()
         if not timed:
             time_ms = roofline.time_ms(evidence.work, table) if evidence.work and roofline.peaks(table).known else None
@@ -62,10 +67,10 @@ class DefaultModel:
             table,
             speedup=np.exp(-found.log_time),
             energy=np.exp(found.log_time + found.log_power + np.square(found.energy_sd) / 2),  # the expected one
-            basis="measured" if readings else "trained" if curves.chip else "extrapolated",
+            basis="measured" if readings else curves.support,
             speedup_sd=found.time_sd,
             energy_sd=found.energy_sd * (1 if powered else UNPOWERED_SPREAD),
-            stock_power_w=power_w if powered or curves.chip or table.power_limit_w else None,
+            stock_power_w=power_w if powered or curves.support != "extrapolated" or table.power_limit_w else None,
             stock_time_ms=time_ms,
         )
 

@@ -12,12 +12,13 @@ from clfreq.core.features import FEATURES
 from clfreq.model import roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, traits
 from clfreq.model.curve import Floats
-from clfreq.model.evidence import Evidence, Work
+from clfreq.model.evidence import MEMORY_OVER_DRAM, MEMORY_UTIL, Evidence, Work
 from clfreq.model.prior import Prior, Singles
 
 COUNTER_WIDTH = 0.25  # these widths are distances between square roots, which tell small fractions apart
-DRAM_WIDTH = 0.07
-TIMED_WIDTH = 0.08
+DRAM_WIDTH = 0.04
+MEMORY_WIDTH = 0.05
+TIMED_WIDTH = 0.06
 ROOFLINE_WIDTH = 0.1
 DOUBT = 0.01  # the part of the weight that stays as it was
 COUNTER_DOUBT = 0.1
@@ -37,12 +38,12 @@ def _blend(weights: Floats, likelihood: Singles | Floats, doubt: float) -> Float
     return blended
 
 
-def _by_shares(prior: Prior, ours: Singles, doubt: float) -> Floats:
+def _by_shares(weights: Floats, prior: Prior, ours: Singles, doubt: float) -> Floats:
     """Each box that holds these shares spreads an equal weight over its kernels.
 
     Kernels whose shares nobody recorded gain or lose as did the others that kept the memory as busy.
     """
-    weights, likelihood = prior.weights, np.ones(len(prior.weights))
+    likelihood = np.ones(len(weights))
     if not prior.forests:
         return weights
     for forest in prior.forests:
@@ -71,6 +72,12 @@ def _by_dram(weights: Floats, theirs: Singles, ours: float, width: float, shortf
     return near + shortfall * (_blend(weights, theirs * (theirs < ours), DOUBT) - near) if shortfall else near
 
 
+def _by_memory(weights: Floats, theirs: Singles, memory_util: float) -> Floats:
+    """NVML's figure stops at one, which all kernels near the memory's peak would show."""
+    most = 1 / MEMORY_OVER_DRAM
+    return _by_dram(weights, np.minimum(theirs, most), min(memory_util, 1) * most, MEMORY_WIDTH)
+
+
 def _by_work(weights: Floats, prior: Prior, work: Work, table: ClockTable, stock_ms: float | None) -> Floats:
     core_ms, memory_ms = roofline.bounds_ms(work, table)
     if not core_ms + memory_ms:
@@ -86,16 +93,18 @@ def _by_work(weights: Floats, prior: Prior, work: Work, table: ClockTable, stock
 
 def weigh(prior: Prior, evidence: Evidence, table: ClockTable, stock_ms: float | None) -> Floats:
     """``stock_ms`` is the measured time at or near stock, which turns a launch's bytes into a utilisation."""
-    weights, ours = prior.weights, traits(evidence)
-    ours = [value if 0 <= value < np.inf else UNKNOWN for value in ours]
+    weights = prior.kernel_weights if evidence.shares or evidence.work else prior.weights
+    ours = [value if 0 <= value < np.inf else UNKNOWN for value in traits(evidence)]
     if evidence.shares:
         shares: Singles = np.maximum(np.array(ours[: len(FEATURES)], np.float32), 0)
         shares /= max(shares.sum(), 1e-30)
         doubt = SHARES_DOUBT_WITH_WORK if evidence.work else SHARES_DOUBT
-        weights = _by_shares(prior, shares, doubt)
+        weights = _by_shares(weights, prior, shares, doubt)
     for index in range(len(FEATURES), len(TRAITS)):
         if index != _DRAM and ours[index] != UNKNOWN:
             weights = _by_counter(weights, prior.traits[index], ours[index])
     if ours[_DRAM] != UNKNOWN:
         return _by_dram(weights, prior.dram_util, ours[_DRAM], DRAM_WIDTH)
+    if 0 <= (memory_util := (evidence.utilisation or {}).get(MEMORY_UTIL, UNKNOWN)) < np.inf:
+        return _by_memory(weights, prior.dram_util, memory_util)
     return _by_work(weights, prior, evidence.work, table, stock_ms) if evidence.work else weights

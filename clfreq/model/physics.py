@@ -1,6 +1,6 @@
 """The form that carries over between GPUs. Clocks are fractions of the top pair, and power of the GPU's greatest.
 
-A kernel's *shape* is four numbers that give its time, and its *activity* two that give its power. A chip's *supply*
+A kernel's *shape* is five numbers that give its time, and its *activity* two that give its power. A chip's *supply*
 is six more. Each function takes rows of them and returns a row of values, one for each clock pair.
 """
 
@@ -9,17 +9,20 @@ import numpy as np
 from clfreq.model.curve import Floats
 from clfreq.model.roofline import DRAM_EFFICIENCY
 
-SHAPE = ("log_memory_over_core", "sharpness", "fixed", "latency")
+SHAPE = ("log_memory_over_core", "sharpness", "fixed", "latency", "core_only")
 ACTIVITY = ("core", "dram")
 SUPPLY = ("knee", "rise", "static", "memory", "leakage", "clock_tree")
 KNEE_WIDTH = 0.04
+SATURATION = 4.0  # the greatest sharpness of a utilisation: the last of the bandwidth needs cores with time to spare
+MIXED = 0.4  # the chance that core-bound work takes turns with the rest, as a whole program's kernels do
 
 
 def log_time(shapes: Floats, core: Floats, mem: Floats) -> Floats:
-    """A soft maximum of a core-bound and a memory-bound part, plus parts that follow no clock and the memory's."""
-    ratio, sharpness, fixed, latency = shapes.T[:, :, None]
+    """A soft maximum of a core-bound and a memory-bound part, plus parts that follow no clock or only one."""
+    ratio, sharpness, fixed, latency, core_only = shapes.T[:, :, None]
     both = _softplus(sharpness * (ratio + np.log(core / mem))) - _softplus(sharpness * ratio)
-    time: Floats = np.log((1 - fixed - latency) * np.exp(both / sharpness) / core + fixed + latency / mem)
+    overlapped = (1 - fixed - latency - core_only) * np.exp(both / sharpness)
+    time: Floats = np.log((overlapped + core_only) / core + fixed + latency / mem)
     return time
 
 
@@ -30,8 +33,9 @@ def _softplus(x: Floats) -> Floats:
 
 def dram_util(shapes: Floats) -> Floats:
     """The DRAM utilisation at the top clocks that a shape implies."""
-    ratio, sharpness, fixed, latency = shapes.T
-    util: Floats = DRAM_EFFICIENCY * (1 - fixed - latency) * np.exp(-_softplus(-sharpness * ratio) / sharpness)
+    ratio, sharpness, overlapped = shapes[:, 0], shapes[:, 1], 1 - shapes[:, 2:].sum(axis=1)
+    sharpness = np.minimum(sharpness, SATURATION)
+    util: Floats = DRAM_EFFICIENCY * overlapped * np.exp(-_softplus(-sharpness * ratio) / sharpness)
     return util
 
 
@@ -57,4 +61,5 @@ def draw_shapes(count: int, rng: np.random.RandomState) -> Floats:
     sharpness = np.exp(rng.uniform(np.log(2), np.log(40), count))
     fixed = (rng.rand(count) < 0.3) * 0.8 * rng.rand(count) ** 2
     latency = (rng.rand(count) < 0.4) * 0.19 * rng.rand(count) ** 2
-    return np.column_stack((ratio, sharpness, fixed, latency))
+    core_only = (rng.rand(count) < MIXED) * 0.8 * (1 - fixed - latency) * rng.rand(count) ** 1.5
+    return np.column_stack((ratio, sharpness, fixed, latency, core_only))

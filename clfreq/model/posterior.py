@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -17,12 +17,12 @@ from itertools import chain
 import numpy as np
 
 from clfreq.core.clocks import Clocks, ClockTable
-from clfreq.model.curve import Floats, Mask, stock_index
+from clfreq.model.curve import Floats, Mask
 from clfreq.model.evidence import Observation
 from clfreq.model.prior import RANK, Prior, Singles
 
-# Standard deviations of the process, in log time and log power, on a GPU that was swept and on one that was not.
-BEND = {True: (0.015, 0.02), False: (0.04, 0.05)}
+# Standard deviations of the process, in log time and log power, by the prior's support.
+BEND = {"trained": (0.012, 0.025), "sparse": (0.02, 0.05), "extrapolated": (0.025, 0.06)}
 LENGTHS = (0.5, 0.7)  # the distances in log core and log memory clock over which a bend holds
 BEYOND = 0.3  # for each unit of Prior.beyond
 MODES = 0.3  # of the GPU's own modes, beyond what its kernels' curves hold of them
@@ -61,6 +61,7 @@ class Posterior:
     time_sd: Floats
     energy_sd: Floats
     at_stock: Floats  # log time in ms, which means nothing until a time is measured, and log power in W
+    log_evidence: float = 0.0  # how likely the measurements were, up to a constant
 
 
 @lru_cache(maxsize=4096)
@@ -82,8 +83,13 @@ def _locate(table: ClockTable, clocks: Clocks) -> tuple[int, int, float, float]:
     return first + low, first + high, math.log(clocks.core_mhz / cores[low]) / math.log(cores[high] / cores[low]), doubt
 
 
-def gather(observations: Sequence[Observation], table: ClockTable) -> Readings | None:
-    """Pools repeats by their precision. Values that are not positive numbers are no measurements."""
+def gather(
+    observations: Sequence[Observation], table: ClockTable, reached: Mapping[Clocks, Clocks] | None = None
+) -> Readings | None:
+    """Pools repeats by their precision. Values that are not positive numbers are no measurements.
+
+    ``reached`` gives the clocks that some of them really ran at.
+    """
     pooled: dict[Clocks, list[float]] = {}
     for seen in observations:
         if min(seen.clocks) > 0 and abs(seen.noise) < math.inf:
@@ -95,7 +101,8 @@ def gather(observations: Sequence[Observation], table: ClockTable) -> Readings |
                     sums[output + 2] += precision
     if not pooled:
         return None
-    cells = [(*clocks, *sums, *_locate(table, clocks)) for clocks, sums in pooled.items()]
+    places = [reached.get(clocks, clocks) for clocks in pooled] if reached else pooled
+    cells = [(*clocks, *sums, *_locate(table, clocks)) for clocks, sums in zip(places, pooled.values(), strict=True)]
     rows = np.fromiter(chain.from_iterable(cells), float).reshape(len(cells), -1).T
     variances = 1 / np.maximum(rows[4:6], 1e-12)
     lower, upper = rows[6:8].astype(np.intp)
@@ -126,9 +133,9 @@ class _Process:
 
 
 @lru_cache(maxsize=64)
-def _process(prior: Prior, table: ClockTable) -> _Process:
-    stock, swept = stock_index(table), prior.chip is not None
-    bend, noise = np.square(BEND[swept])[:, None], np.square(prior.noise)[:, None]
+def _process(prior: Prior, table: ClockTable, stock: int) -> _Process:
+    swept = prior.support == "trained"
+    bend, noise = np.square(BEND[prior.support])[:, None], np.square(prior.noise)[:, None]
     level = POWER_LEVEL["swept" if swept else "limit" if table.power_limit_w else "unknown"]
     factors = np.concatenate((MODES * prior.modes, BEYOND * np.tile(prior.beyond, (2, 1, 1))), axis=1)
     from_stock = 2 * bend * (1 - _smooth(prior.place[stock : stock + 1], prior.place)) + 2 * noise
@@ -156,8 +163,9 @@ def _gains(prior: Prior, process: _Process, stock: int, readings: Readings) -> t
     return whiten, at_stock, left.astype(np.float32) @ right
 
 
-def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings | None) -> Posterior:
-    stock, process = stock_index(table), _process(prior, table)
+def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings | None, stock: int) -> Posterior:
+    """``stock`` is the index of the pair that the result is relative to."""
+    process, log_evidence = _process(prior, table, stock), 0.0
     mean, basis, coordinates, variance = prior.mean, prior.basis, prior.coordinates, process.from_stock
     if readings:
         whiten, at_stock, gain = _gains(prior, process, stock, readings)
@@ -172,8 +180,11 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
         chi2 = np.einsum("onk,onk->ok", misfit, misfit)
         freedom = TAILS + np.maximum(present.sum(axis=1) - (1, 0), 0)
         log_likelihood = (-0.5 * freedom).astype(np.float32) @ np.log(TAILS + chi2)
-        weights = weights * np.exp(np.maximum(log_likelihood - log_likelihood.max(), -60))
-        weights /= weights.sum()
+        likeliest = log_likelihood.max()
+        weights = weights * np.exp(np.maximum(log_likelihood - likeliest, -60))
+        total = weights.sum()
+        weights /= total
+        log_evidence = float(likeliest + math.log(total) + np.log(whiten.diagonal(axis1=1, axis2=2)).sum())
 
         scale = (TAILS + chi2 @ weights) / freedom
         variance = np.maximum(variance - np.einsum("onj,onj->oj", gain, gain), 0) * scale[:, None]
@@ -194,4 +205,4 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
     time_variance[stock] = energy_variance[stock] = 0
     log_time, log_power = curves - curves[:, stock : stock + 1]
     time_sd, energy_sd = np.sqrt(np.maximum((time_variance, energy_variance), 0))
-    return Posterior(log_time, log_power, time_sd, energy_sd, curves[:, stock])
+    return Posterior(log_time, log_power, time_sd, energy_sd, curves[:, stock], log_evidence)

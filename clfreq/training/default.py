@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,7 +14,8 @@ from clfreq.model import physics, roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, Chip, traits
 from clfreq.model.curve import Floats, Mask
 from clfreq.model.prior import FORM_HOLDS_FROM, TYPICAL_NOISE
-from clfreq.training import forest
+from clfreq.training import capped, forest
+from clfreq.training.families import family
 from clfreq.training.sweeps import Sweep, Workload
 
 CANDIDATE_SHAPES = 3000
@@ -25,20 +25,11 @@ INDEPENDENT_ROWS = 10  # the form's errors are smooth, so further rows of one wo
 MODES = 5
 TIME_ERROR, POWER_ERROR = 0.003, 0.015
 MEMORY_GAINS = (1.0, 0.95, 1.05, 1.1, 1.15)
-KNEES, RISES = np.arange(0.45, 0.9, 0.04), np.array([0, 0.05, 0.1, 0.16, 0.22, 0.28, 0.35, 0.43, 0.52, 0.62])
+KNEES, RISES = np.arange(0.45, 0.9, 0.04), np.array([0, 0.08, 0.16, 0.25, 0.34, 0.43, 0.52, 0.62, 0.74, 0.88])
+USUAL_CURVE, CURVE_SD = np.array([0.69, 0.42]), np.array([0.08, 0.15])  # of the knee and the rise
 # Means and standard deviations of static, memory, leakage and clock-tree power, then of a kernel's two activities.
 USUAL_SUPPLY, SUPPLY_SD = np.array([0.07, 0.12, 0.06, 0.08]), 0.02
 USUAL_CORE, DRAM_PER_UTIL, ACTIVITY_SD = 0.3, 0.3, np.array([0.3, 0.06])
-
-_KIN = {"2mm": "gemm", "3mm": "gemm", "dgemm": "gemm", "syrk": "gemm", "nnforward": "nn", "stream": "vectoradd"}
-_STEMS = ("vectoradd", "scalarprod", "scan", "convolution", "transpose", "sobel", "linearregression")
-
-
-def family(name: str) -> str:
-    """One name for a program's variants, and for its namesakes in other suites: ``Sobel3`` is a ``sobel``."""
-    name = name.lower()
-    stem = next((stem for stem in _STEMS if stem in name), None)
-    return _KIN.get(name) or stem or re.sub(r"([-_@ x=]*(fp|int|input|size|n(?=[=\d]))?=?\d+p?)+$", "", name) or name
 
 
 @dataclass(frozen=True)
@@ -46,6 +37,7 @@ class _Curves:
     """A row for each workload and a column for each swept pair."""
 
     workloads: list[Workload]
+    top: Floats  # the highest clocks that were asked for
     pairs: Floats
     time: Floats  # logarithms
     power: Floats
@@ -53,7 +45,7 @@ class _Curves:
 
 
 def _curves(sweep: Sweep) -> _Curves:
-    rows = sweep.measurements
+    rows = capped.rows_that_kept_their_clocks(sweep, LEAST_ROWS)
     workloads = [w for w in sweep.workloads if len({m.clocks for m in rows.get(w.name, ())}) >= LEAST_ROWS]
     if not workloads:
         raise InputError(f"{sweep.name} has no workload that was measured at {LEAST_ROWS} or more clock pairs")
@@ -67,7 +59,8 @@ def _curves(sweep: Sweep) -> _Curves:
         for values in (None, np.log(time), np.log(energy / time))
     )
     repeats = np.maximum(count, 1)
-    return _Curves(workloads, np.array(list(column), dtype=float), times / repeats, powers / repeats, count > 0)
+    top = np.array([m.clocks for w in workloads for m in sweep.measurements[w.name]], dtype=float).max(axis=0)
+    return _Curves(workloads, top, np.array(list(column), dtype=float), times / repeats, powers / repeats, count > 0)
 
 
 @cache
@@ -111,7 +104,7 @@ def _fit_power(
     scale = used * np.sqrt(np.minimum(count, INDEPENDENT_ROWS) / count) / (power * POWER_ERROR)
     usual = np.column_stack((np.full(len(power), USUAL_CORE), 0.02 + DRAM_PER_UTIL * dram_util))
     say = weights / weights.sum() * min(len(weights), 10)  # workloads share the form's errors too
-    dram = speed * scale
+    dram, freedom = speed * scale, say @ np.minimum(count[:, 0], INDEPENDENT_ROWS) / 2
     best: tuple[float, Floats, Floats] | None = None
     for curve in np.array([(knee, rise) for knee in KNEES for rise in RISES]):
         volts = physics.volts_squared(curve[None], core)[0]
@@ -124,7 +117,9 @@ def _fit_power(
         change = np.linalg.solve(reduced[1:, 1:] + np.eye(4) / SUPPLY_SD**2, reduced[1:, 0])
         change = np.maximum(change, 0.005 - USUAL_SUPPLY)
         step = np.array([1, *-change])
-        loss = step @ reduced @ step + change @ change / SUPPLY_SD**2 + ((curve[0] - 0.67) / 0.1) ** 2
+        misfit = step @ reduced @ step + change @ change / SUPPLY_SD**2
+        # A form that fits badly says little, so the misfit counts by its logarithm.
+        loss = freedom * np.log(freedom + misfit) + np.square((curve - USUAL_CURVE) / CURVE_SD).sum()
         if best is None or loss < best[0]:
             best = loss, np.concatenate((curve, USUAL_SUPPLY + change)), usual + solved @ step
     assert best is not None
@@ -169,7 +164,7 @@ def _boxes(shares: Floats, time: Floats, power: Floats, stock: int, columns: Mas
 
 def fit(sweep: Sweep) -> Chip:
     data = _curves(sweep)
-    top = data.pairs.max(axis=0)
+    top = data.top
     core, mem = (clocks := data.pairs / top).T
     regular = data.present & (core >= FORM_HOLDS_FROM)
     used = np.where(regular.sum(axis=1, keepdims=True) >= LEAST_ROWS, regular, data.present).astype(float)

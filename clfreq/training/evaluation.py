@@ -12,7 +12,7 @@ from clfreq.model import paper as paper_model
 from clfreq.model.curve import grid
 from clfreq.system.extras import MissingExtra
 from clfreq.training import paper, scoring, studies, validation
-from clfreq.training.scoring import Trial
+from clfreq.training.scoring import Case, Trial
 from clfreq.training.studies import Row
 from clfreq.training.sweeps import Sweep
 from clfreq.training.validation import BLIND, FEATURES, PROBED, SHARES
@@ -23,6 +23,11 @@ class Run:
     model: str
     given: str
     trials: list[Trial]
+
+    @property
+    def labels(self) -> Row:
+        workloads = "programs" if self.trials[0].case.sweep.is_of_programs else "kernels"
+        return {"workloads": workloads, "model": self.model, "given": self.given}
 
 
 @lru_cache(maxsize=16)
@@ -37,27 +42,19 @@ def _paper_model(sweep: Sweep) -> paper_model.PaperModel:
     return model
 
 
-def runs(sweeps: Sequence[Sweep], choice: str) -> list[Run]:
+def _runs(cases: Sequence[Case], choice: str, held_out: validation.HeldOut) -> list[Run]:
     """The chosen model's trials, first for the applications with shares and then for all, each beside baselines."""
-    cases = [case for sweep in sweeps for case in scoring.cases(sweep)]
-    if not cases:
-        raise InputError("no workload has the role app, a row at stock clocks and a row at others")
     blind, kind = validation.blind(cases), choice.strip().lower()
     trials: dict[str, list[Trial]] = {}
     if kind == "default":
-        trials = validation.cross_validate(cases, validation.HeldOut(sweeps))
+        trials = validation.cross_validate(cases, held_out)
     elif kind != "paper":
-        model, kind = library.find(sweeps[0].table, choice), choice
-        if not (cases := validation.unseen_by(model, cases)):
-            raise InputError(
-                f"{choice} was fitted to every one of these applications: leave --model out to hold each out"
-            )
+        model, kind = library.find(cases[0].sweep.table, choice), choice
+        cases = validation.unseen_by(model, cases)
         trials = {SHARES: [validation.trial(model, case, SHARES) for case in cases if case.features.shares]}
         if not isinstance(model, paper_model.PaperModel):
             trials |= {given: [validation.trial(model, case, given) for case in cases] for given in (FEATURES, PROBED)}
     with_shares = [case for case in cases if case.features.shares]
-    if not with_shares and not any(trials.values()):
-        raise InputError("the paper's model needs the ten shares, which no application has")
     found = [
         Run(kind, SHARES, trials.pop(SHARES, [])),
         Run("paper", SHARES, [validation.trial(_paper_model(case.sweep), case, SHARES) for case in with_shares]),
@@ -69,18 +66,38 @@ def runs(sweeps: Sequence[Sweep], choice: str) -> list[Run]:
     return [run for run in found if run.trials]
 
 
+def runs(sweeps: Sequence[Sweep], choice: str) -> list[Run]:
+    """Kernels and whole programs are scored apart, by models that were fitted to both."""
+    cases = [case for sweep in sweeps for case in scoring.cases(sweep)]
+    if not cases:
+        raise InputError("no workload has the role app, a row at stock clocks and a row at others")
+    held_out = validation.HeldOut(sweeps)
+    groups = ([case for case in cases if case.sweep.is_of_programs == whole] for whole in (False, True))
+    if found := [run for some in groups if some for run in _runs(some, choice, held_out)]:
+        return found
+    if not validation.unseen_by(library.find(sweeps[0].table, choice), cases):
+        raise InputError(f"{choice} was fitted to every one of these applications: leave --model out to hold each out")
+    raise InputError("the paper's model needs the ten shares, which no application has")
+
+
 def _by_gpu(found: Sequence[Run], sweeps: Sequence[Sweep]) -> Iterator[tuple[Sweep, Row, list[Trial]]]:
     for sweep in sweeps:
-        own = {(run.model, run.given): [t for t in run.trials if t.case.sweep is sweep] for run in found}
-        for (model, given), trials in own.items():
-            if trials:
-                yield sweep, {"gpu": sweep.name, "model": model, "given": given}, trials
+        own = {
+            (run.model, run.given): (run, trials)
+            for run in found
+            if (trials := [trial for trial in run.trials if trial.case.sweep is sweep])
+        }
+        for run, trials in own.values():
+            yield sweep, {"gpu": sweep.name, **run.labels}, trials
 
 
 def tables(found: Sequence[Run], sweeps: Sequence[Sweep], with_studies: bool) -> dict[str, list[Row]]:
+    at_stock = [run for run in found if run.given in validation.READINGS]
+    found = [run for run in found if run.given not in validation.READINGS]
     by_gpu = list(_by_gpu(found, sweeps))
     results: dict[str, list[Row]] = {
-        "results": [{"model": run.model, "given": run.given, **scoring.summary(run.trials)} for run in found],
+        "results": [{**run.labels, **scoring.summary(run.trials)} for run in found],
+        "at_stock": [{"given": run.given, **scoring.summary(run.trials)} for run in at_stock],
         "by_gpu": [{**labels, **scoring.summary(trials)} for _, labels, trials in by_gpu],
         "by_memory_clock": [
             {**labels, "mem_mhz": mem, **scoring.errors(trials, grid(sweep.table)[:, 1] == mem)}
@@ -89,13 +106,7 @@ def tables(found: Sequence[Run], sweeps: Sequence[Sweep], with_studies: bool) ->
             for mem in sweep.table.cores
         ],
         "fronts": [
-            {
-                "model": run.model,
-                "given": run.given,
-                "applications": len(run.trials),
-                **scoring.front_summary(run.trials),
-            }
-            for run in found
+            {**run.labels, "applications": len(run.trials), **scoring.front_summary(run.trials)} for run in found
         ],
         "lowest_memory_clock": [],
         "alternatives": [],

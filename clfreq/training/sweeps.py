@@ -35,7 +35,7 @@ class Measurement:
 
     @property
     def observation(self) -> Observation:
-        return Observation(self.clocks, self.time_ms, self.energy_mj / self.time_ms)
+        return Observation(self.clocks, self.time_ms, self.energy_mj / self.time_ms, is_reached=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,11 @@ class Sweep:
     workloads: list[Workload]
     measurements: dict[str, list[Measurement]]
     simulated: bool = False
+
+    @property
+    def is_of_programs(self) -> bool:
+        """Whether its workloads are whole programs, which have no features."""
+        return all(workload.evidence == Evidence() for workload in self.workloads)
 
 
 def _given(row: Row, columns: Iterable[str]) -> dict[str, float]:
@@ -108,7 +113,7 @@ def _observation(row: Row, table: ClockTable) -> Observation:
         power_w = energy_mj / time_ms
     if power_w:
         plausibility.check_power(row, power_w, table, is_from_energy=bool(energy_mj and time_ms))
-    return Observation(clocks, time_ms, power_w)
+    return Observation(clocks, time_ms, power_w, is_reached=False)
 
 
 def _read_rows(path: Path, table: ClockTable) -> dict[str, list[tuple[Row, Observation]]]:
@@ -205,9 +210,9 @@ def _merged(first: Sweep, second: Sweep) -> Sweep:
 
 
 def read_sweeps(paths: Iterable[Path]) -> list[Sweep]:
-    """One sweep for each GPU, however many folders it was measured into."""
-    sweeps: dict[str, Sweep] = {}
+    """One sweep of kernels and one of whole programs for each GPU, however many folders they were measured into."""
+    sweeps: dict[tuple[str, bool], Sweep] = {}
     for sweep in map(read_sweep, dict.fromkeys(folders_in(paths))):
-        gpu = plain_name(sweep.table.name)
+        gpu = plain_name(sweep.table.name), sweep.is_of_programs
         sweeps[gpu] = _merged(sweeps[gpu], sweep) if gpu in sweeps else sweep
     return list(sweeps.values())

@@ -3,42 +3,58 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 import numpy as np
 
 from clfreq.core.errors import InputError
-from clfreq.gpu.catalog import plain_name
+from clfreq.gpu.catalog import board
 from clfreq.model import default
 from clfreq.model.chip import Chip
 from clfreq.model.curve import Curve
 from clfreq.model.default import DefaultModel
-from clfreq.model.evidence import Evidence
+from clfreq.model.evidence import MEMORY_OVER_DRAM, MEMORY_UTIL, UTILISATIONS, Evidence, Observation
 from clfreq.model.library import Model
-from clfreq.training.default import family, fit
+from clfreq.training.default import fit
+from clfreq.training.families import family
 from clfreq.training.scoring import Case, Trial
 from clfreq.training.sweeps import Sweep
 
 SHARES, FEATURES, PROBED, NEW_GPU = "shares", "features", "probed", "probed, GPU left out"
 BLIND = "nothing"
+# What a running job can read at stock: which utilisations, and whether the power.
+READINGS = {
+    "no reading": ((), False),
+    "power": ((), True),
+    "NVML's memory figure, power": ((MEMORY_UTIL,), True),
+    "DRAM": (("dram_util",), False),
+    "DRAM, power": (("dram_util",), True),
+    "all counters, power": (UTILISATIONS, True),
+}
 
 
 def _silicon(name: str) -> str:
-    """The boards of one chip, such as a V100's SXM2 and PCIe, are one GPU."""
-    return re.split("sxm|pcie", plain_name(name))[0]
+    """The boards of one chip, such as a V100's SXM2 and PCIe or an H100 and an H200, are one GPU."""
+    return re.split("sxm|pcie|nvl", board(name))[0].replace("h200", "h100")
+
+
+def _is_fitted_to(chip: Chip, sweep: Sweep) -> bool:
+    """A chip that lends only its supply goes with either kind of sweep."""
+    is_of_kind = chip.is_of_programs == sweep.is_of_programs or not chip.weights.size
+    return is_of_kind and board(chip.name) == board(sweep.table.name)
 
 
 class HeldOut:
-    """Default models as they would be shipped or trained, had one family of workloads never been measured."""
+    """Default models as they would be shipped or trained, had some families of workloads never been measured."""
 
     def __init__(self, sweeps: Sequence[Sweep]) -> None:
-        self._sweeps = {plain_name(sweep.table.name): sweep for sweep in sweeps}
-        self._fitted: dict[tuple[int, str], Chip | None] = {}
+        self._sweeps = sweeps
+        self._fitted: dict[tuple[Sweep, tuple[str, ...]], Chip | None] = {}
 
-    def _refit(self, sweep: Sweep, left_out: str) -> Chip | None:
-        kept = [workload for workload in sweep.workloads if family(workload.name) != left_out]
-        key = id(sweep), left_out if len(kept) < len(sweep.workloads) else ""
+    def _refit(self, sweep: Sweep, left_out: Set[str]) -> Chip | None:
+        kept = [workload for workload in sweep.workloads if family(workload.name) not in left_out]
+        key = sweep, tuple(workload.name for workload in kept)
         if key not in self._fitted:
             try:
                 self._fitted[key] = fit(replace(sweep, workloads=kept))
@@ -46,25 +62,42 @@ class HeldOut:
                 self._fitted[key] = None
         return self._fitted[key]
 
-    def _donors(self, left_out: str) -> Iterator[Chip]:
-        """The embedded GPUs. One that knows the family is fitted again from its sweep, or dropped for lack of it."""
+    def embedded(self, left_out: Set[str]) -> DefaultModel:
+        """A chip that knows one of the families is fitted again from its sweep, or dropped for lack of it."""
+        chips = []
         for chip in default.embedded().chips:
-            if left_out not in chip.families:
-                yield chip
-            elif (sweep := self._sweeps.get(plain_name(chip.name))) and (refitted := self._refit(sweep, left_out)):
-                yield refitted
+            sweep = next((sweep for sweep in self._sweeps if _is_fitted_to(chip, sweep)), None)
+            if left_out.isdisjoint(chip.families):
+                chips.append(chip)
+            elif sweep and (refitted := self._refit(sweep, left_out)):
+                chips.append(refitted)
+        return DefaultModel(tuple(chips))
 
     def with_gpu(self, sweep: Sweep, workload: str) -> DefaultModel:
-        own, name = self._refit(sweep, family(workload)), plain_name(sweep.table.name)
-        others = [chip for chip in self._donors(family(workload)) if plain_name(chip.name) != name]
+        left_out = {family(workload)}
+        own = self._refit(sweep, left_out)
+        others = [chip for chip in self.embedded(left_out).chips if not _is_fitted_to(chip, sweep)]
         return DefaultModel((own, *others) if own else tuple(others))
 
     def without_gpu(self, sweep: Sweep, workload: str) -> DefaultModel:
-        silicon = _silicon(sweep.table.name)
-        return DefaultModel(tuple(chip for chip in self._donors(family(workload)) if _silicon(chip.name) != silicon))
+        silicon, chips = _silicon(sweep.table.name), self.embedded({family(workload)}).chips
+        return DefaultModel(tuple(chip for chip in chips if _silicon(chip.name) != silicon))
+
+
+def _read_at_stock(case: Case, names: Sequence[str], with_power: bool) -> Evidence:
+    """No sweep has NVML's own figure, so it is worked out from the DRAM's counter."""
+    counters = dict(case.features.utilisation or {})
+    counters[MEMORY_UTIL] = min(round(MEMORY_OVER_DRAM * counters["dram_util"], 2), 1)
+    rows = [row for row in case.sweep.measurements[case.name] if with_power and row.clocks == case.sweep.table.stock]
+    return Evidence(
+        utilisation={name: counters[name] for name in names if name in counters},
+        observations=[Observation(row.clocks, power_w=row.observation.power_w) for row in rows],
+    )
 
 
 def trial(model: Model, case: Case, given: str) -> Trial:
+    if given in READINGS:
+        return Trial(case, model.predict(_read_at_stock(case, *READINGS[given]), case.sweep.table))
     if given in (PROBED, NEW_GPU):
         return Trial(case, model.predict(case.probed(), case.sweep.table), case.probes())
     evidence = Evidence(shares=case.features.shares) if given == SHARES else case.features
@@ -73,12 +106,14 @@ def trial(model: Model, case: Case, given: str) -> Trial:
 
 def cross_validate(cases: Sequence[Case], held_out: HeldOut) -> dict[str, list[Trial]]:
     """The default model's trials, by what it was given."""
-    trials: dict[str, list[Trial]] = {given: [] for given in (SHARES, FEATURES, PROBED, NEW_GPU)}
+    trials: dict[str, list[Trial]] = {given: [] for given in (SHARES, FEATURES, PROBED, NEW_GPU, *READINGS)}
     for case in cases:
         model = held_out.with_gpu(case.sweep, case.name)
         for given in (SHARES, FEATURES, PROBED):
             if given != SHARES or case.features.shares:
                 trials[given].append(trial(model, case, given))
+        for given in READINGS if "dram_util" in (case.features.utilisation or {}) else ():
+            trials[given].append(trial(model, case, given))
         trials[NEW_GPU].append(trial(held_out.without_gpu(case.sweep, case.name), case, NEW_GPU))
     return trials
 
