@@ -34,3 +34,11 @@ def write_sweep(folder: Path, micro: int = 12, apps: int = 6, clocks=CLOCKS, nam
     (folder / "workloads.csv").write_text("\n".join(workloads) + "\n")
     (folder / "sweep.csv").write_text("\n".join(rows) + "\n")
     return folder
+
+
+def write_programs(folder: Path, apps: int) -> Path:
+    """The same applications as whole programs, which have no features."""
+    write_sweep(folder, micro=0, apps=apps)
+    names = [line.split(",")[0] for line in (folder / "workloads.csv").read_text().splitlines()]
+    (folder / "workloads.csv").write_text("\n".join(names) + "\n")
+    return folder

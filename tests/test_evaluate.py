@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up import write_sweep
+from made_up import write_programs, write_sweep
 
 from clfreq.cli import main
+from clfreq.model import default
 from clfreq.model.curve import Curve
 from clfreq.training import evaluation, scoring, validation
 from clfreq.training.sweeps import read_sweep, read_sweeps
@@ -66,6 +67,25 @@ def test_an_applications_own_rows_do_not_reach_its_model(folder):
     assert not any("hotspot" in chip.families for chip in validation.HeldOut([sweep]).with_gpu(sweep, "hotspot").chips)
 
 
+def test_whole_programs_are_scored_apart(folder, tmp_path, capsys):
+    programs = write_programs(tmp_path / "programs", apps=3)
+    assert main(["evaluate", str(programs), "--json"]) == 0
+    rows = {(row["workloads"], row["given"]): row for row in json.loads(capsys.readouterr().out)["results"]}
+    assert rows["programs", "probed"]["speedup_error"] < rows["programs", "nothing"]["speedup_error"] / 2
+    sweeps = read_sweeps([folder, programs])
+    probed = [run for run in evaluation.runs(sweeps, "default") if run.given == "probed"]
+    assert [(run.labels["workloads"], len(run.trials)) for run in probed] == [("kernels", 4), ("programs", 3)]
+
+
+def test_no_embedded_gpu_keeps_a_family_that_is_left_out():
+    def families(model):
+        return {name for chip in model.chips for name in chip.families}
+
+    left_out = {"amber", "blackscholes"}
+    assert left_out <= families(default.embedded())
+    assert left_out.isdisjoint(families(validation.HeldOut([]).embedded(left_out)))
+
+
 def test_the_terms_at_their_extremes(folder):
     cases = scoring.cases(read_sweep(folder))
     table = cases[0].sweep.table
@@ -90,6 +110,16 @@ def test_accuracy_on_measured_sweeps():
     assert probed["captured"] >= 0.88 and probed["balanced"] >= 0.85 and probed["too_slow"] <= 0.03
     assert new_gpu["captured"] >= 0.8 and new_gpu["too_slow"] <= 0.05
     assert all(0.85 <= row[key] <= 0.95 for row in (probed, new_gpu) for key in ("speedup_held", "energy_held"))
+    blank, counted = (scores["default", given] for given in ("no reading", "DRAM, power"))
+    assert counted["speedup_error"] < 0.8 * blank["speedup_error"] and 0.85 <= counted["speedup_held"] <= 0.95
+
+
+@pytest.mark.skipif(not SWEEPS.is_dir(), reason="needs the measured sweeps in ../shared")
+def test_accuracy_on_whole_programs():
+    sweeps = read_sweeps([SWEEPS.with_name("programs")])
+    held_out, cases = validation.HeldOut(sweeps), [case for sweep in sweeps for case in scoring.cases(sweep)]
+    scores = scoring.summary([validation.trial(held_out.with_gpu(c.sweep, c.name), c, "probed") for c in cases])
+    assert scores["captured"] >= 0.9 and scores["balanced"] >= 0.84 and scores["energy_error"] <= 0.04
 
 
 @pytest.mark.skipif(not SWEEPS.is_dir(), reason="needs the measured sweeps in ../shared")

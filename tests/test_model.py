@@ -16,6 +16,7 @@ from clfreq.model.evidence import Evidence, Observation, Work
 from clfreq.model.pareto import choose
 
 SWEPT = ["a100-sxm4", "a100-sxm4-80gb", "gtx-titan-x", "quadro-rtx-8000", "v100-pcie", "v100-sxm2"]
+SPARSE = ["h100-sxm", "h200"]
 UNKNOWN = ClockTable.of("Made-up 9000", "", {1000: range(600, 1501, 20), 3000: range(600, 1501, 20)})
 
 
@@ -42,7 +43,7 @@ def worst_error(curve, memory_part):
 def test_every_gpu_tells_a_short_loop_from_a_long_one(gpu):
     table = catalog.named(gpu)
     short, long = predict(table, work=loop(1)), predict(table, work=loop(1024))
-    assert short.basis == ("trained" if gpu in SWEPT else "extrapolated")
+    assert short.basis == ("trained" if gpu in SWEPT else "sparse" if gpu in SPARSE else "extrapolated")
     assert roofline.memory_bound(loop(1), table) and not roofline.memory_bound(loop(1024), table)
     assert any(choose(short, Policy(name)) != choose(long, Policy(name)) for name in POLICIES)
     stock = table.pairs.index(table.stock)
@@ -128,6 +129,51 @@ def test_a_swept_gpu_is_known_by_the_name_and_clocks_that_nvml_gives():
     assert predict(live).basis == "trained"
 
 
+@pytest.mark.parametrize(
+    "name, basis",
+    [("NVIDIA H100 80GB HBM3", "sparse"), ("NVIDIA H100", "sparse"), ("NVIDIA H100 PCIe", "extrapolated")],
+)
+def test_the_h100_sxm_is_known_by_each_of_its_names(name, basis):
+    table = replace(catalog.named("h100-sxm"), name=name)
+    curve = predict(table, utilisation={"dram_util": 0.88})
+    assert curve.basis == basis and not library.find(table).fitted_for(table)
+    assert curve.speedup[table.pairs.index((1710, 2619))] > 0.95  # though its sweep was at another memory clock
+
+
+@pytest.mark.parametrize("name, busy, saturated", [("dram_util", 0.3, 0.88), ("memory_util", 0.38, 1.0)])
+def test_a_busy_memory_shows_that_the_core_clock_may_fall(name, busy, saturated):
+    table = catalog.named("quadro-rtx-8000")
+    low = table.pairs.index((1215, 6500))
+    computes, blank, streams = (predict(table, utilisation=u) for u in ({name: busy}, None, {name: saturated}))
+    assert computes.speedup[low] < 0.8 and streams.speedup[low] > 0.92
+    assert streams.speedup_sd[low] < blank.speedup_sd[low]
+
+
+def under_cap(core_mhz, is_reached):
+    """A kernel that only computes, on a GPU whose cap holds it at 1200 MHz."""
+    reached_mhz = min(core_mhz, 1200)
+    clocks = Clocks(reached_mhz if is_reached else core_mhz, 3000)
+    return Observation(clocks, *time_and_power(0, reached_mhz, 3000), is_reached=is_reached)
+
+
+def test_a_curve_that_the_power_cap_flattens_is_not_taken_for_a_memory_bound_one():
+    probes = [under_cap(core, is_reached=False) for core in (1500, 1080)]
+    table = replace(UNKNOWN, power_limit_w=probes[0].power_w)
+    speedups = dict(zip(table.pairs, predict(table, observations=probes).speedup, strict=True))
+    assert speedups[1300, 3000] == pytest.approx(1, abs=0.015)
+    assert speedups[700, 3000] == pytest.approx(700 / 1200, rel=0.06)
+    reached = predict(table, observations=[replace(probe, is_reached=True) for probe in probes])
+    assert reached.speedup[table.pairs.index((700, 3000))] > 1.08 * 700 / 1200
+
+
+def test_nothing_is_gained_above_the_clock_that_the_cap_allows():
+    seen = under_cap(1500, is_reached=True)
+    free = replace(UNKNOWN, stock=seen.clocks, power_limit_w=2 * seen.power_w)
+    capped = predict(replace(free, power_limit_w=seen.power_w), observations=[seen])
+    assert capped.speedup[-1] == capped.energy[-1].round(2) == 1 and capped.speedup_sd[-1] > 0
+    assert predict(free, observations=[seen]).speedup[-1] > 1.08
+
+
 numbers = st.floats(1e-6, 1e9) | st.sampled_from([0.0, -1.0, math.inf, math.nan])
 clocks = st.builds(Clocks, st.integers(0, 3000), st.sampled_from([405, 810, 877, 3505]))
 evidence = st.builds(
@@ -135,8 +181,10 @@ evidence = st.builds(
     st.none() | st.dictionaries(st.sampled_from(["gl_access", "sf", "int_add"]), numbers),
     st.none() | numbers,
     st.none() | st.builds(Work, numbers, numbers, numbers, global_ops=numbers, items=numbers),
-    st.none() | st.dictionaries(st.sampled_from(["dram_util", "sm_util", "fp64_util"]), numbers),
-    st.lists(st.builds(Observation, clocks, st.none() | numbers, st.none() | numbers, numbers), max_size=5),
+    st.none() | st.dictionaries(st.sampled_from(["dram_util", "sm_util", "fp64_util", "memory_util"]), numbers),
+    st.lists(
+        st.builds(Observation, clocks, st.none() | numbers, st.none() | numbers, numbers, st.booleans()), max_size=5
+    ),
 )
 TABLES = [catalog.named("gtx-titan-x"), UNKNOWN, ClockTable.of("One pair", "", {877: [1000]})]
 

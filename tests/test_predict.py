@@ -101,7 +101,7 @@ def test_measured_rows_are_matched_in_any_case_or_named(tmp_path, capfd):
 def test_the_table_says_that_it_is_predicted(kernel, capsys):
     assert main(["predict", kernel, "--gpu", "h200"]) == 0
     text = capsys.readouterr().out
-    assert "loop on NVIDIA H200: predicted, extrapolated" in text
+    assert "loop on NVIDIA H200: predicted, from sweeps of fewer than five programs" in text
     assert all(text.count(policy) == 2 for policy in POLICIES)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up import time_and_power, write_sweep
+from made_up import CLOCKS, time_and_power, write_programs, write_sweep
 
 from clfreq.cli import main
 from clfreq.core.errors import InputError
@@ -88,6 +88,26 @@ def test_folders_of_one_gpu_make_one_model(tmp_path, capsys):
     assert {"app-a", "micro-a"} <= set(library.load(Path(written["path"])).chips[0].families)
 
 
+def test_kernels_and_whole_programs_of_one_gpu_are_fitted_apart(folder, tmp_path):
+    programs = write_programs(tmp_path / "programs", apps=3)
+    assert main(["train", str(programs)]) == 0
+    assert predict(folder).basis == "sparse"
+    assert main(["train", str(folder), str(programs)]) == 0
+    model = library.find(catalog.lookup(folder))
+    assert [chip.is_of_programs for chip in model.chips if chip.name == "Made-up 9000"] == [False, True]
+    assert predict(folder).basis == "trained"
+
+
+def test_rows_that_a_power_cap_flattened_do_not_teach_that_the_core_clock_is_free(tmp_path):
+    folder = write_sweep(tmp_path / "sweep", micro=0, apps=1, clocks={"3000": CLOCKS["3000"]})
+    rows = [(core, *time_and_power(0, min(core, 1200), 3000)) for core in CLOCKS["3000"]]
+    lines = [f"app-a,{core},{time_ms},{power_w}" for core, time_ms, power_w in rows]
+    (folder / "sweep.csv").write_text("\n".join(["workload,core_mhz,time_ms,power_w", *lines]))
+    assert main(["train", str(folder)]) == 0
+    curve = predict(folder)
+    assert curve.speedup[curve.table.pairs.index((1200, 3000))] == pytest.approx(0.8, abs=0.06)
+
+
 def test_too_few_rows_are_refused(tmp_path, capfd):
     assert main(["train", str(write_sweep(tmp_path / "sweep", clocks={"3000": [900, 1500]}))]) == 2
     assert "3 or more clock pairs" in capfd.readouterr().err
@@ -140,6 +160,9 @@ def test_families():
     assert family("VectorAddition_fp64") == family("vectorAdd")
     assert family("2mm") == family("gemm") and family("BlackScholes") == family("blackscholes")
     assert family("knn_4096") == family("knn_65536") != family("kmeans_4096")
+    assert family("llm_b1_ctx2048") == family("llm_b128_ctx40000") and family("ViT_b") == family("ViT_t")
+    assert family("bloom_forward") == family("gpt3-175b_backward") and family("STMV_NPT") == family("FactorIX_NVE")
+    assert family("BScholes") == family("BlackScholes") and family("bert_bf16_b8_s128") == family("bert_fp32_b2_s512")
 
 
 @pytest.mark.skipif(not (SHARED / "sweeps").is_dir(), reason="needs the measured sweeps in ../shared")

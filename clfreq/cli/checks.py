@@ -80,7 +80,7 @@ def _models(gpus: list[Gpu]) -> Iterator[Check]:
             if library.find(gpu.table).fitted_for(gpu.table):
                 yield Check("model", "ok", f"trained for {gpu.name}")
             else:
-                detail = f"predictions for {gpu.name} are extrapolated, and refined as a job runs"
+                detail = f"predictions for {gpu.name} rest on few sweeps of it or none, and are refined as a job runs"
                 yield Check("model", "note", detail, "clfreq calibrate sweep && clfreq train sweep")
         except ControlError as error:
             yield Check("model", "fail", str(error), "nvidia-smi -q -d SUPPORTED_CLOCKS")

@@ -18,9 +18,10 @@ from clfreq.model.prior import Prior
 
 SAME_POWER = 0.05  # a capped GPU's mean power lies within this share of its cap
 CHANCE_AT_LIMIT = 0.85  # that a workload which draws the table's power limit is held back by it
-CHANCE_OF_OTHER_CAP = 0.05  # that one which draws less, or more, meets a cap that the table does not know
+CHANCE_OF_OTHER_CAP = 0.25  # that one which draws less, or more, meets a cap that the table does not know
 LOWEST_CAP = 0.6  # of the table's limit: sites seldom set less
 LOWEST_REACHED = 0.5  # of the clock asked for
+HELD_SD = 0.01  # of log time and log energy: the clock that a cap leaves wanders with the temperature
 GUESSES = 8  # of the clock that was reached
 
 
@@ -37,12 +38,15 @@ def _held(found: Posterior, table: ClockTable, reached: int, cap_w: float) -> Po
     at = _within(table, np.where(is_below, -np.inf, found.log_power + found.at_stock[1]), cap_w)
     if reached != stock_index(table):
         at[(pairs[:, 1] == pairs[reached, 1]) & ~is_below] = reached
+    is_held = at != np.arange(len(at))
+    is_held[reached] = True
+    is_held[stock_index(table)] = False
     return replace(
         found,
         log_time=found.log_time[at],
         log_power=found.log_power[at],
-        time_sd=found.time_sd[at],
-        energy_sd=found.energy_sd[at],
+        time_sd=np.maximum(found.time_sd[at], is_held * HELD_SD),
+        energy_sd=np.maximum(found.energy_sd[at], is_held * HELD_SD),
     )
 
 

@@ -23,14 +23,14 @@ RANK = 16
 FOREIGN = -1
 INVENTED = 300  # kernels drawn from the form alone, so that any measurement finds some that explain it
 INVENTED_WEIGHT = 6.0  # of them all, against one GPU's applications
-MICRO_WEIGHT = 0.2  # of a GPU's micro-benchmarks together, against its applications together
+MICRO_WEIGHT = 0.3  # of a GPU's micro-benchmarks together, against its applications together
+OWN_WEIGHT = 20.0  # of the GPU's own workloads, against those of one other GPU
 PROGRAM_WEIGHT = 4.0  # of a sweep of whole programs against one of kernels: work with no source is mostly a program's
-PROGRAM_WEIGHT_FOR_KERNEL = 0.2
-OWN_WEIGHT = 20.0  # of the GPU's own kernels, against those of one other GPU
+OWN_KERNEL_FACTOR, PROGRAM_FACTOR = 4.0, 0.05  # on those two, where the workload is known to be one kernel
 SHAPE_SPREAD = 0.1  # how far the logarithm of a kernel's memory time over its core time moves between GPUs
 STREAM_RATIO, STREAM_RATIO_SD = 0.55, 0.2  # that logarithm for a stream: it slows below about 60% of the top clock
 SAME_ARCHITECTURE, SAME_BOARD = 4.0, 4.0  # how much likelier such a chip is to lend its supply
-SPARSE_BELOW = 5  # families of workloads: fewer tell a GPU's voltage curve roughly, and little of what runs on it
+SPARSE_BELOW = 5  # families of whole programs: fewer tell a GPU's voltage curve roughly, and little of what runs on it
 SPARSE_WEIGHT = 10.0  # in place of OWN_WEIGHT
 BOARD_SPREAD = {
     "trained": 0.5,
@@ -114,7 +114,8 @@ def support(own: Sequence[Chip]) -> str:
     """How much data is behind a GPU's curves."""
     if not own:
         return "extrapolated"
-    return "sparse" if len({name for chip in own for name in chip.families}) < SPARSE_BELOW else "trained"
+    families = {name for chip in own for name in chip.families}
+    return "sparse" if len(families) < SPARSE_BELOW and all(chip.is_of_programs for chip in own) else "trained"
 
 
 def _same(chip: Chip, table: ClockTable) -> bool:
@@ -166,7 +167,8 @@ def _compress(curves: Singles) -> tuple[Singles, Singles]:
 
 def _curves(*parameters: Any) -> Singles:
     """Log time and log power, from rows of shapes, memory gains, supplies and activities, at these clocks."""
-    shapes, gains, supplies, activities, clocks = (np.asarray(array, np.float32) for array in parameters)
+    singles: list[Any] = [np.asarray(array, np.float32) for array in parameters]
+    shapes, gains, supplies, activities, clocks = singles
     core, mem = clocks.T
     time = physics.log_time(shapes, core, mem**gains)
     return np.array((time, physics.log_power(supplies, activities, core, mem, np.exp(-time))), np.float32)
@@ -184,10 +186,9 @@ class _Workloads:
     is_program: Mask
     home: NDArray[np.intp]  # which of the GPU's own chips it ran on, or FOREIGN
 
-    def with_programs_at(self, factor: float) -> Floats:
-        weights = self.weights * np.where(self.is_program, factor, 1)
-        weights /= weights.sum()
-        return weights
+    @property
+    def is_own_kernel(self) -> Mask:
+        return (self.home != FOREIGN) & ~self.is_program
 
 
 def _workloads(chips: Sequence[Chip], own: Sequence[Chip], rng: np.random.RandomState) -> _Workloads:
@@ -205,6 +206,7 @@ def _workloads(chips: Sequence[Chip], own: Sequence[Chip], rng: np.random.Random
     shapes[:, 0] += (home == FOREIGN) * SHAPE_SPREAD * rng.randn(len(shapes))
     activities = np.concatenate([*(chip.activities for chip in chips), busy])
     is_program = np.repeat([*(chip.is_of_programs for chip in chips), False], sizes)
+    weights[is_program] *= PROGRAM_WEIGHT
     return _Workloads(shapes, activities, traits, dram_util, weights, is_program, home)
 
 
@@ -270,6 +272,7 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
     centre = curves.mean(axis=1)
     coordinates, basis = zip(*map(_compress, curves - centre[:, None]), strict=True)
     stream_like = np.exp(-0.5 * np.square((rows.shapes[:, 0] - STREAM_RATIO) / STREAM_RATIO_SD))
+    for_kernel = rows.weights * np.select([rows.is_own_kernel, rows.is_program], [OWN_KERNEL_FACTOR, PROGRAM_FACTOR], 1)
     return Prior(
         support=support(own),
         top=top,
@@ -280,10 +283,10 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
         coordinates=np.stack(coordinates),
         modes=modes,
         noise=noise,
-        weights=rows.with_programs_at(PROGRAM_WEIGHT),
-        kernel_weights=rows.with_programs_at(PROGRAM_WEIGHT_FOR_KERNEL),
+        weights=rows.weights / rows.weights.sum(),
+        kernel_weights=for_kernel / for_kernel.sum(),
         traits=np.ascontiguousarray(rows.traits.T, dtype=np.float32),
         dram_util=rows.dram_util.astype(np.float32),
-        stream_like=np.where((rows.home != FOREIGN) & ~rows.is_program, 1, stream_like),
+        stream_like=np.where(rows.is_own_kernel, 1, stream_like),
         forests=tuple(_forests(chips)),
     )

@@ -5,28 +5,33 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
+from clfreq.core.clocks import ClockTable
 from clfreq.core.errors import InputError
 from clfreq.core.features import FEATURES
 from clfreq.model import physics, roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, Chip, traits
 from clfreq.model.curve import Floats, Mask
-from clfreq.model.prior import FORM_HOLDS_FROM, TYPICAL_NOISE
+from clfreq.model.prior import FORM_HOLDS_FROM, KNEE_MHZ, TYPICAL_NOISE
 from clfreq.training import capped, forest
 from clfreq.training.families import family
 from clfreq.training.sweeps import Sweep, Workload
 
 CANDIDATE_SHAPES = 3000
 DRAWS = {"app": 8, "micro": 1}  # shapes kept for each workload
+PROGRAM_DRAWS = 4  # fewer, since each shape costs every prediction time
 LEAST_ROWS = 3
 INDEPENDENT_ROWS = 10  # the form's errors are smooth, so further rows of one workload say little that is new
 MODES = 5
+HALF_TRUSTED = 2  # families
 TIME_ERROR, POWER_ERROR = 0.003, 0.015
 MEMORY_GAINS = (1.0, 0.95, 1.05, 1.1, 1.15)
 KNEES, RISES = np.arange(0.45, 0.9, 0.04), np.array([0, 0.08, 0.16, 0.25, 0.34, 0.43, 0.52, 0.62, 0.74, 0.88])
-USUAL_CURVE, CURVE_SD = np.array([0.69, 0.42]), np.array([0.08, 0.15])  # of the knee and the rise
+USUAL_KNEE, KNEE_SD, USUAL_RISE, RISE_SD = 0.69, 0.08, 0.42, 0.15
+KNOWN_KNEE_SD = 0.02  # where the idle power shows it
 # Means and standard deviations of static, memory, leakage and clock-tree power, then of a kernel's two activities.
 USUAL_SUPPLY, SUPPLY_SD = np.array([0.07, 0.12, 0.06, 0.08]), 0.02
 USUAL_CORE, DRAM_PER_UTIL, ACTIVITY_SD = 0.3, 0.3, np.array([0.3, 0.06])
@@ -95,10 +100,19 @@ def _shape_chances(error: Floats, count: Floats, dram_util: Floats) -> Floats:
     return chances
 
 
+def _likely_curve(table: ClockTable) -> Floats:
+    if knee_mhz := KNEE_MHZ.get(table.architecture):
+        return np.array([[knee_mhz / table.top.core_mhz, USUAL_RISE], [KNOWN_KNEE_SD, RISE_SD]])
+    return np.array([[USUAL_KNEE, USUAL_RISE], [KNEE_SD, RISE_SD]])
+
+
 def _fit_power(
-    power: Floats, used: Floats, speed: Floats, clocks: Floats, dram_util: Floats, weights: Floats
+    power: Floats, used: Floats, speed: Floats, clocks: Floats, dram_util: Floats, weights: Floats, likely: Floats
 ) -> tuple[Floats, Floats]:
-    """The supply and each workload's activities: ridge regression for each voltage curve, and the best of those."""
+    """The supply and each workload's activities: ridge regression for each voltage curve, and the best of those.
+
+    ``likely`` holds the means, then the standard deviations, of the knee and the rise.
+    """
     core, mem = clocks.T
     count = used.sum(axis=1, keepdims=True)
     scale = used * np.sqrt(np.minimum(count, INDEPENDENT_ROWS) / count) / (power * POWER_ERROR)
@@ -119,7 +133,7 @@ def _fit_power(
         step = np.array([1, *-change])
         misfit = step @ reduced @ step + change @ change / SUPPLY_SD**2
         # A form that fits badly says little, so the misfit counts by its logarithm.
-        loss = freedom * np.log(freedom + misfit) + np.square((curve - USUAL_CURVE) / CURVE_SD).sum()
+        loss = freedom * np.log(freedom + misfit) + np.square((curve - likely[0]) / likely[1]).sum()
         if best is None or loss < best[0]:
             best = loss, np.concatenate((curve, USUAL_SUPPLY + change)), usual + solved @ step
     assert best is not None
@@ -131,10 +145,19 @@ def _fit_power(
     return supply, np.column_stack(((total - on_dram) / rail, on_dram))
 
 
-def _departures(residual: Floats, present: Mask, weights: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+def _trust(present: Mask, groups: list[tuple[str, str]]) -> Floats:
+    """For each pair, how much of the mean departure there is the GPU's, and not that of its few families."""
+    families = np.array([len(set(compress(groups, column))) for column in present.T])
+    trust: Floats = families**2 / (families**2 + HALF_TRUSTED**2)
+    return trust
+
+
+def _departures(
+    residual: Floats, present: Mask, weights: Floats, trust: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
     """Splits residuals into a mean, MODES modes and their loadings, and what is left over."""
     share = weights[:, None] * present
-    bias = (share * residual).sum(axis=0) / share.sum(axis=0) * (1 - 1 / (1 + present.sum(axis=0)))
+    bias = (share * residual).sum(axis=0) / share.sum(axis=0) * trust
     centred = (residual - bias) * present
     rank = min(MODES, len(residual) // 3, residual.shape[1] // 3)
     _, strength, directions = np.linalg.svd(centred * np.sqrt(weights / weights.sum())[:, None], full_matrices=False)
@@ -181,7 +204,7 @@ def fit(sweep: Sweep) -> Chip:
     counters = known[:, TRAITS.index("dram_util")]
     chances = _shape_chances(_misfit(data.time, used, forms), used.sum(axis=1, keepdims=True), counters)
     rng = np.random.RandomState(2)
-    draws = np.array([DRAWS[role] for role, _ in groups])
+    draws = np.array([PROGRAM_DRAWS if sweep.is_of_programs else DRAWS[role] for role, _ in groups])
     picks = [
         np.searchsorted(np.cumsum(p), (np.arange(n) + rng.rand()) / n) for p, n in zip(chances, draws, strict=True)
     ]
@@ -193,11 +216,11 @@ def fit(sweep: Sweep) -> Chip:
     watts = float(np.exp(np.quantile(np.where(data.present, data.power, -np.inf).max(axis=1), 0.98)))
     power, speed = np.exp(data.power) / watts, np.exp(-time)
     dram_util = chances @ physics.dram_util(_candidates())
-    supply, activities = _fit_power(power, used, speed, clocks, dram_util, weights)
+    supply, activities = _fit_power(power, used, speed, clocks, dram_util, weights, _likely_curve(sweep.table))
     formed = physics.log_power(supply[None], activities, core, mem, speed)
     power_left = np.log(power) - formed
 
-    parts = [_departures(left, data.present, weights) for left in (time_left, power_left)]
+    parts = [_departures(left, data.present, weights, _trust(data.present, groups)) for left in (time_left, power_left)]
     bias, modes, loadings, rest = map(np.stack, zip(*parts, strict=True))
     spread = np.sqrt((np.square(rest) * used).sum(axis=2) / used.sum(axis=1)) @ weights / weights.sum()
     smoothed_time, smoothed_power = np.stack((time, formed)) + bias[:, None] + loadings @ modes
