@@ -76,7 +76,7 @@ def test_one_small_workload_with_counts_is_enough(tmp_path):
     folder = write_sweep(tmp_path / "sweep", micro=0, apps=1, clocks={"3000": [900, 1200, 1500]})
     (folder / "workloads.csv").write_text("workload,dram_bytes,fp32_ops,items,dram_util\napp-a,1e6,1e9,1e6,0.01\n")
     assert main(["train", str(folder)]) == 0
-    curve = predict(folder, evidence=Evidence())
+    curve = predict(folder, evidence=Evidence(utilisation={"dram_util": 0.01}))
     assert curve.basis == "trained" and curve.speedup[0] == pytest.approx(0.6, abs=0.08)
 
 

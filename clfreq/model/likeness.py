@@ -15,7 +15,8 @@ from clfreq.model.curve import Floats
 from clfreq.model.evidence import MEMORY_OVER_DRAM, MEMORY_UTIL, Evidence, Work
 from clfreq.model.prior import Prior, Singles
 
-COUNTER_WIDTH = 0.25  # these widths are distances between square roots, which tell small fractions apart
+FP64_SHARE_WIDTH = 0.25  # these widths are distances between square roots, which tell small fractions apart
+COUNTER_WIDTH = 0.5  # SM and floating-point activity add little to DRAM's, and say much the same as each other
 DRAM_WIDTH = 0.04
 MEMORY_WIDTH = 0.05
 TIMED_WIDTH = 0.06
@@ -56,12 +57,12 @@ def _by_shares(weights: Floats, prior: Prior, ours: Singles, doubt: float) -> Fl
     return _blend(weights, np.where(known, likelihood, (after / before)[band]), doubt)
 
 
-def _by_counter(weights: Floats, theirs: Singles, ours: float) -> Floats:
+def _by_counter(weights: Floats, theirs: Singles, ours: float, width: float) -> Floats:
     """Kernels that lack this trait keep their weight, and the others share theirs anew."""
     known = theirs != UNKNOWN
     if not known.any():
         return weights
-    likelihood = np.exp(-0.5 * np.square((np.sqrt(np.abs(theirs)) - min(ours, 1) ** 0.5) / COUNTER_WIDTH))
+    likelihood = np.exp(-0.5 * np.square((np.sqrt(np.abs(theirs)) - min(ours, 1) ** 0.5) / width))
     held = weights * known
     return _blend(weights, np.where(known, likelihood, held @ likelihood / held.sum()), COUNTER_DOUBT)
 
@@ -102,7 +103,8 @@ def weigh(prior: Prior, evidence: Evidence, table: ClockTable, stock_ms: float |
         weights = _by_shares(weights, prior, shares, doubt)
     for index in range(len(FEATURES), len(TRAITS)):
         if index != _DRAM and ours[index] != UNKNOWN:
-            weights = _by_counter(weights, prior.traits[index], ours[index])
+            width = FP64_SHARE_WIDTH if TRAITS[index] == "fp64_share" else COUNTER_WIDTH
+            weights = _by_counter(weights, prior.traits[index], ours[index], width)
     if ours[_DRAM] != UNKNOWN:
         return _by_dram(weights, prior.dram_util, ours[_DRAM], DRAM_WIDTH)
     if 0 <= (memory_util := (evidence.utilisation or {}).get(MEMORY_UTIL, UNKNOWN)) < np.inf:

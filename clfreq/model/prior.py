@@ -44,6 +44,7 @@ TYPICAL_WATTS = 250.0
 TYPICAL_NOISE = (0.005, 0.01)
 BORROWED_NOISE = (0.004, 0.015)  # of a GPU with no sweep, whose power has steps that the form lacks
 FORM_HOLDS_FROM = 0.4  # of the top core clock
+BORROWED_FROM = (0.55, 0.2)  # of the top clocks: below, GPUs have steps of their own, which only a sweep shows
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +189,7 @@ class _Workloads:
 
     @property
     def is_own_kernel(self) -> Mask:
-        return (self.home != FOREIGN) & ~self.is_program
+        return np.logical_and(self.home != FOREIGN, ~self.is_program)
 
 
 def _workloads(chips: Sequence[Chip], own: Sequence[Chip], rng: np.random.RandomState) -> _Workloads:
@@ -268,7 +269,7 @@ def build(chips: Sequence[Chip], table: ClockTable) -> Prior:
     else:
         top, curves = np.array(table.top, dtype=float), _borrowed_curves(chips, table, rows, rng)
         modes, noise = np.zeros((2, 0, len(pairs))), np.array(BORROWED_NOISE)
-        beyond = np.abs(np.log(pairs / np.clip(pairs, top * (FORM_HOLDS_FROM, 0.2), top))).sum(axis=1)
+        beyond = np.abs(np.log(pairs / np.clip(pairs, top * BORROWED_FROM, top))).sum(axis=1)
     centre = curves.mean(axis=1)
     coordinates, basis = zip(*map(_compress, curves - centre[:, None]), strict=True)
     stream_like = np.exp(-0.5 * np.square((rows.shapes[:, 0] - STREAM_RATIO) / STREAM_RATIO_SD))
