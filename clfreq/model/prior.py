@@ -189,7 +189,8 @@ class _Workloads:
 
     @property
     def is_own_kernel(self) -> Mask:
-        return np.logical_and(self.home != FOREIGN, ~self.is_program)
+        is_own: Mask = self.home != FOREIGN
+        return is_own & ~self.is_program
 
 
 def _workloads(chips: Sequence[Chip], own: Sequence[Chip], rng: np.random.RandomState) -> _Workloads:
