@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up import time_and_power, write_sweep
+from made_up import CLOCKS, time_and_power, write_programs, write_sweep
 
 from clfreq.cli import main
 from clfreq.core.errors import InputError
@@ -14,7 +14,7 @@ from clfreq.gpu import catalog
 from clfreq.model import default, library
 from clfreq.model.evidence import Evidence
 from clfreq.training import embed
-from clfreq.training.default import family
+from clfreq.training.families import family
 
 SAMPLES = Path(__file__).parent / "samples"
 SHARED = Path(__file__).parents[2] / "shared"
@@ -76,7 +76,7 @@ def test_one_small_workload_with_counts_is_enough(tmp_path):
     folder = write_sweep(tmp_path / "sweep", micro=0, apps=1, clocks={"3000": [900, 1200, 1500]})
     (folder / "workloads.csv").write_text("workload,dram_bytes,fp32_ops,items,dram_util\napp-a,1e6,1e9,1e6,0.01\n")
     assert main(["train", str(folder)]) == 0
-    curve = predict(folder, evidence=Evidence())
+    curve = predict(folder, evidence=Evidence(utilisation={"dram_util": 0.01}))
     assert curve.basis == "trained" and curve.speedup[0] == pytest.approx(0.6, abs=0.08)
 
 
@@ -86,6 +86,26 @@ def test_folders_of_one_gpu_make_one_model(tmp_path, capsys):
     assert main(["train", str(tmp_path / "all"), "--output", str(tmp_path / "m.npz"), "--json"]) == 0
     (written,) = json.loads(capsys.readouterr().out)["models"]
     assert {"app-a", "micro-a"} <= set(library.load(Path(written["path"])).chips[0].families)
+
+
+def test_kernels_and_whole_programs_of_one_gpu_are_fitted_apart(folder, tmp_path):
+    programs = write_programs(tmp_path / "programs", apps=3)
+    assert main(["train", str(programs)]) == 0
+    assert predict(folder).basis == "sparse"
+    assert main(["train", str(folder), str(programs)]) == 0
+    model = library.find(catalog.lookup(folder))
+    assert [chip.is_of_programs for chip in model.chips if chip.name == "Made-up 9000"] == [False, True]
+    assert predict(folder).basis == "trained"
+
+
+def test_rows_that_a_power_cap_flattened_do_not_teach_that_the_core_clock_is_free(tmp_path):
+    folder = write_sweep(tmp_path / "sweep", micro=0, apps=1, clocks={"3000": CLOCKS["3000"]})
+    rows = [(core, *time_and_power(0, min(core, 1200), 3000)) for core in CLOCKS["3000"]]
+    lines = [f"app-a,{core},{time_ms},{power_w}" for core, time_ms, power_w in rows]
+    (folder / "sweep.csv").write_text("\n".join(["workload,core_mhz,time_ms,power_w", *lines]))
+    assert main(["train", str(folder)]) == 0
+    curve = predict(folder)
+    assert curve.speedup[curve.table.pairs.index((1200, 3000))] == pytest.approx(0.8, abs=0.06)
 
 
 def test_too_few_rows_are_refused(tmp_path, capfd):
@@ -140,11 +160,14 @@ def test_families():
     assert family("VectorAddition_fp64") == family("vectorAdd")
     assert family("2mm") == family("gemm") and family("BlackScholes") == family("blackscholes")
     assert family("knn_4096") == family("knn_65536") != family("kmeans_4096")
+    assert family("llm_b1_ctx2048") == family("llm_b128_ctx40000") and family("ViT_b") == family("ViT_t")
+    assert family("bloom_forward") == family("gpt3-175b_backward") and family("STMV_NPT") == family("FactorIX_NVE")
+    assert family("BScholes") == family("BlackScholes") and family("bert_bf16_b8_s128") == family("bert_fp32_b2_s512")
 
 
 @pytest.mark.skipif(not (SHARED / "sweeps").is_dir(), reason="needs the measured sweeps in ../shared")
 def test_the_embedded_model_is_what_training_gives():
-    fresh = embed.fit_default(SHARED / "sweeps", SHARED / "power-curves")
+    fresh = embed.fit_default(SHARED / "sweeps", SHARED / "programs", SHARED / "power-curves")
     for new, old in zip(fresh.chips, default.embedded().chips, strict=True):
         assert new.name == old.name
         assert new.supply == pytest.approx(old.supply, abs=1e-3) and new.bias == pytest.approx(old.bias, abs=5e-3)

@@ -28,6 +28,7 @@ PARETO_ROWS = 10
 NAME_WIDTH = 60  # characters of a C++ kernel's name
 BASES = {
     "trained": "from sweeps of this GPU",
+    "sparse": "from sweeps of fewer than five programs on this GPU, and from other GPUs",
     "extrapolated": "extrapolated from other GPUs",
     "measured": "refined by measurements",
 }

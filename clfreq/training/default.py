@@ -2,43 +2,39 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
+from clfreq.core.clocks import ClockTable
 from clfreq.core.errors import InputError
 from clfreq.core.features import FEATURES
 from clfreq.model import physics, roofline
 from clfreq.model.chip import TRAITS, UNKNOWN, Chip, traits
 from clfreq.model.curve import Floats, Mask
-from clfreq.model.prior import FORM_HOLDS_FROM, TYPICAL_NOISE
-from clfreq.training import forest
+from clfreq.model.prior import FORM_HOLDS_FROM, KNEE_MHZ, TYPICAL_NOISE
+from clfreq.training import capped, forest
+from clfreq.training.families import family
 from clfreq.training.sweeps import Sweep, Workload
 
 CANDIDATE_SHAPES = 3000
 DRAWS = {"app": 8, "micro": 1}  # shapes kept for each workload
+PROGRAM_DRAWS = 4  # fewer, since each shape costs every prediction time
 LEAST_ROWS = 3
 INDEPENDENT_ROWS = 10  # the form's errors are smooth, so further rows of one workload say little that is new
 MODES = 5
+HALF_TRUSTED = 2  # families
 TIME_ERROR, POWER_ERROR = 0.003, 0.015
 MEMORY_GAINS = (1.0, 0.95, 1.05, 1.1, 1.15)
-KNEES, RISES = np.arange(0.45, 0.9, 0.04), np.array([0, 0.05, 0.1, 0.16, 0.22, 0.28, 0.35, 0.43, 0.52, 0.62])
+KNEES, RISES = np.arange(0.45, 0.9, 0.04), np.array([0, 0.08, 0.16, 0.25, 0.34, 0.43, 0.52, 0.62, 0.74, 0.88])
+USUAL_KNEE, KNEE_SD, USUAL_RISE, RISE_SD = 0.69, 0.08, 0.42, 0.15
+KNOWN_KNEE_SD = 0.02  # where the idle power shows it
 # Means and standard deviations of static, memory, leakage and clock-tree power, then of a kernel's two activities.
 USUAL_SUPPLY, SUPPLY_SD = np.array([0.07, 0.12, 0.06, 0.08]), 0.02
 USUAL_CORE, DRAM_PER_UTIL, ACTIVITY_SD = 0.3, 0.3, np.array([0.3, 0.06])
-
-_KIN = {"2mm": "gemm", "3mm": "gemm", "dgemm": "gemm", "syrk": "gemm", "nnforward": "nn", "stream": "vectoradd"}
-_STEMS = ("vectoradd", "scalarprod", "scan", "convolution", "transpose", "sobel", "linearregression")
-
-
-def family(name: str) -> str:
-    """One name for a program's variants, and for its namesakes in other suites: ``Sobel3`` is a ``sobel``."""
-    name = name.lower()
-    stem = next((stem for stem in _STEMS if stem in name), None)
-    return _KIN.get(name) or stem or re.sub(r"([-_@ x=]*(fp|int|input|size|n(?=[=\d]))?=?\d+p?)+$", "", name) or name
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,7 @@ class _Curves:
     """A row for each workload and a column for each swept pair."""
 
     workloads: list[Workload]
+    top: Floats  # the highest clocks that were asked for
     pairs: Floats
     time: Floats  # logarithms
     power: Floats
@@ -53,7 +50,7 @@ class _Curves:
 
 
 def _curves(sweep: Sweep) -> _Curves:
-    rows = sweep.measurements
+    rows = capped.rows_that_kept_their_clocks(sweep, LEAST_ROWS)
     workloads = [w for w in sweep.workloads if len({m.clocks for m in rows.get(w.name, ())}) >= LEAST_ROWS]
     if not workloads:
         raise InputError(f"{sweep.name} has no workload that was measured at {LEAST_ROWS} or more clock pairs")
@@ -67,7 +64,8 @@ def _curves(sweep: Sweep) -> _Curves:
         for values in (None, np.log(time), np.log(energy / time))
     )
     repeats = np.maximum(count, 1)
-    return _Curves(workloads, np.array(list(column), dtype=float), times / repeats, powers / repeats, count > 0)
+    top = np.array([m.clocks for w in workloads for m in sweep.measurements[w.name]], dtype=float).max(axis=0)
+    return _Curves(workloads, top, np.array(list(column), dtype=float), times / repeats, powers / repeats, count > 0)
 
 
 @cache
@@ -102,16 +100,25 @@ def _shape_chances(error: Floats, count: Floats, dram_util: Floats) -> Floats:
     return chances
 
 
+def _likely_curve(table: ClockTable) -> Floats:
+    if knee_mhz := KNEE_MHZ.get(table.architecture):
+        return np.array([[knee_mhz / table.top.core_mhz, USUAL_RISE], [KNOWN_KNEE_SD, RISE_SD]])
+    return np.array([[USUAL_KNEE, USUAL_RISE], [KNEE_SD, RISE_SD]])
+
+
 def _fit_power(
-    power: Floats, used: Floats, speed: Floats, clocks: Floats, dram_util: Floats, weights: Floats
+    power: Floats, used: Floats, speed: Floats, clocks: Floats, dram_util: Floats, weights: Floats, likely: Floats
 ) -> tuple[Floats, Floats]:
-    """The supply and each workload's activities: ridge regression for each voltage curve, and the best of those."""
+    """The supply and each workload's activities: ridge regression for each voltage curve, and the best of those.
+
+    ``likely`` holds the means, then the standard deviations, of the knee and the rise.
+    """
     core, mem = clocks.T
     count = used.sum(axis=1, keepdims=True)
     scale = used * np.sqrt(np.minimum(count, INDEPENDENT_ROWS) / count) / (power * POWER_ERROR)
     usual = np.column_stack((np.full(len(power), USUAL_CORE), 0.02 + DRAM_PER_UTIL * dram_util))
     say = weights / weights.sum() * min(len(weights), 10)  # workloads share the form's errors too
-    dram = speed * scale
+    dram, freedom = speed * scale, say @ np.minimum(count[:, 0], INDEPENDENT_ROWS) / 2
     best: tuple[float, Floats, Floats] | None = None
     for curve in np.array([(knee, rise) for knee in KNEES for rise in RISES]):
         volts = physics.volts_squared(curve[None], core)[0]
@@ -124,7 +131,9 @@ def _fit_power(
         change = np.linalg.solve(reduced[1:, 1:] + np.eye(4) / SUPPLY_SD**2, reduced[1:, 0])
         change = np.maximum(change, 0.005 - USUAL_SUPPLY)
         step = np.array([1, *-change])
-        loss = step @ reduced @ step + change @ change / SUPPLY_SD**2 + ((curve[0] - 0.67) / 0.1) ** 2
+        misfit = step @ reduced @ step + change @ change / SUPPLY_SD**2
+        # A form that fits badly says little, so the misfit counts by its logarithm.
+        loss = freedom * np.log(freedom + misfit) + np.square((curve - likely[0]) / likely[1]).sum()
         if best is None or loss < best[0]:
             best = loss, np.concatenate((curve, USUAL_SUPPLY + change)), usual + solved @ step
     assert best is not None
@@ -136,10 +145,19 @@ def _fit_power(
     return supply, np.column_stack(((total - on_dram) / rail, on_dram))
 
 
-def _departures(residual: Floats, present: Mask, weights: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+def _trust(present: Mask, groups: list[tuple[str, str]]) -> Floats:
+    """For each pair, how much of the mean departure there is the GPU's, and not that of its few families."""
+    families = np.array([len(set(compress(groups, column))) for column in present.T])
+    trust: Floats = families**2 / (families**2 + HALF_TRUSTED**2)
+    return trust
+
+
+def _departures(
+    residual: Floats, present: Mask, weights: Floats, trust: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
     """Splits residuals into a mean, MODES modes and their loadings, and what is left over."""
     share = weights[:, None] * present
-    bias = (share * residual).sum(axis=0) / share.sum(axis=0) * (1 - 1 / (1 + present.sum(axis=0)))
+    bias = (share * residual).sum(axis=0) / share.sum(axis=0) * trust
     centred = (residual - bias) * present
     rank = min(MODES, len(residual) // 3, residual.shape[1] // 3)
     _, strength, directions = np.linalg.svd(centred * np.sqrt(weights / weights.sum())[:, None], full_matrices=False)
@@ -169,7 +187,7 @@ def _boxes(shares: Floats, time: Floats, power: Floats, stock: int, columns: Mas
 
 def fit(sweep: Sweep) -> Chip:
     data = _curves(sweep)
-    top = data.pairs.max(axis=0)
+    top = data.top
     core, mem = (clocks := data.pairs / top).T
     regular = data.present & (core >= FORM_HOLDS_FROM)
     used = np.where(regular.sum(axis=1, keepdims=True) >= LEAST_ROWS, regular, data.present).astype(float)
@@ -186,7 +204,7 @@ def fit(sweep: Sweep) -> Chip:
     counters = known[:, TRAITS.index("dram_util")]
     chances = _shape_chances(_misfit(data.time, used, forms), used.sum(axis=1, keepdims=True), counters)
     rng = np.random.RandomState(2)
-    draws = np.array([DRAWS[role] for role, _ in groups])
+    draws = np.array([PROGRAM_DRAWS if sweep.is_of_programs else DRAWS[role] for role, _ in groups])
     picks = [
         np.searchsorted(np.cumsum(p), (np.arange(n) + rng.rand()) / n) for p, n in zip(chances, draws, strict=True)
     ]
@@ -198,11 +216,11 @@ def fit(sweep: Sweep) -> Chip:
     watts = float(np.exp(np.quantile(np.where(data.present, data.power, -np.inf).max(axis=1), 0.98)))
     power, speed = np.exp(data.power) / watts, np.exp(-time)
     dram_util = chances @ physics.dram_util(_candidates())
-    supply, activities = _fit_power(power, used, speed, clocks, dram_util, weights)
+    supply, activities = _fit_power(power, used, speed, clocks, dram_util, weights, _likely_curve(sweep.table))
     formed = physics.log_power(supply[None], activities, core, mem, speed)
     power_left = np.log(power) - formed
 
-    parts = [_departures(left, data.present, weights) for left in (time_left, power_left)]
+    parts = [_departures(left, data.present, weights, _trust(data.present, groups)) for left in (time_left, power_left)]
     bias, modes, loadings, rest = map(np.stack, zip(*parts, strict=True))
     spread = np.sqrt((np.square(rest) * used).sum(axis=2) / used.sum(axis=1)) @ weights / weights.sum()
     smoothed_time, smoothed_power = np.stack((time, formed)) + bias[:, None] + loadings @ modes
