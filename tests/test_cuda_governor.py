@@ -68,7 +68,7 @@ def test_a_gpu_without_gpm_gives_its_memory_utilisation(gpu):
     gpu.add_process(1, 90)
     gpu.memory_utilisation_percent = 64
     (reading,) = (one.utilisation() for one in open_gpus())
-    assert (reading.busy, reading.shares) == (0.9, {"dram_util": pytest.approx(0.5)})
+    assert (reading.busy, reading.shares) == (0.9, {"memory_util": 0.64})
 
 
 def test_the_counters_tell_kernels_without_source_apart():

@@ -9,7 +9,7 @@ from virtual.program import Burst, Loop, Program
 from virtual.synthetic import COMPUTE, WORLD
 
 from clfreq.governor.measure.meetings import LONGEST_PERIOD_S, Calendar
-from clfreq.governor.measure.slack import Beat, rounds_in
+from clfreq.governor.measure.rounds import Beat, rounds_in
 
 POINT, ROUND_S = 0.01, 0.08
 

@@ -13,7 +13,6 @@ from clfreq.gpu.nvml import NvmlDevice
 
 GPM_METRICS = {"busy": 1, "sm_util": 2, "dram_util": 10, "fp64_util": 11, "fp32_util": 12}  # nvmlGpmMetricId_t
 SHORTEST_WINDOW_S = 0.11  # GPM wants more than 0.1 s between two samples
-MEMORY_OVER_DRAM = 1.28  # NVML counts the time in which memory was in use, and not the bytes; measured on an H200
 
 
 class Counters:
@@ -32,9 +31,7 @@ class Counters:
         except pynvml.NVMLError:  # a profiler may have taken the counters
             self._samples = []
         rates = self._device.query("GetUtilizationRates")
-        return rates and Utilisation(
-            MEMORY_LAG_S, rates.gpu / 100, {"dram_util": rates.memory / 100 / MEMORY_OVER_DRAM}
-        )
+        return rates and Utilisation(MEMORY_LAG_S, rates.gpu / 100, {"memory_util": rates.memory / 100})
 
     def _since_last_sample(self) -> Utilisation | None:
         before_s, now_s = self._sampled_s, time.monotonic()

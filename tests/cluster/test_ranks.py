@@ -77,18 +77,19 @@ def test_mpi_ranks_share_a_gpu_and_an_empty_cache_and_its_energy_counts_once(ser
 def test_an_mpi_rank_with_less_work_gives_up_its_slack(monkeypatch, tmp_path):
     need("mpirun")
     gpus = simulate_cuda(monkeypatch, "a100-sxm4-80gb,a100-sxm4-80gb")
-    rounds, launches, launch_s = 400, (16, 10), 0.005
+    launches, launch_s = (16, 10), 0.005
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "plm", "isolated"]
     mpirun += ["--mca", "oob_tcp_if_include", "lo", "--mca", "mpi_yield_when_idle", "1", "-n", len(gpus)]
-    program = [sys.executable, Path(__file__).with_name("unequal.py"), rounds, *launches]
+    program = [sys.executable, Path(__file__).with_name("unequal.py"), *launches]
     with loopback_only():
         done = run([*mpirun, *CLFREQ, "run", "--", *program], PYTHONPATH=str(ROOT / "tests/native"))
+    rounds, took_s = map(float, done.stdout.split())
     stock_s = [rounds * count * launch_s for count in launches]
     slowdowns = [gpu.busy_s / seconds - 1 for gpu, seconds in zip(gpus, stock_s, strict=True)]
     stock_w = cuda_curves(gpus[0])["spin"][-1].power_w
     savings = [1 - gpu.busy_j / (seconds * stock_w) for gpu, seconds in zip(gpus, stock_s, strict=True)]
-    print(f"the job took {float(done.stdout):.2f} s; its GPUs' work: {stock_s=}, {slowdowns=}, {savings=}")
-    assert slowdowns[0] <= BALANCED_SLOWDOWN < slowdowns[1] and savings[1] > savings[0]
+    print(f"the job took {took_s:.2f} s; its GPUs' work: {stock_s=}, {slowdowns=}, {savings=}")
+    assert slowdowns[0] <= BALANCED_SLOWDOWN < slowdowns[1] / 2 and savings[1] > savings[0]
     assert gpus[1].busy_s < gpus[0].busy_s
     eventually(lambda: not any(gpu.lock_high_mhz for gpu in gpus))
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.meetings import Calendar
 from clfreq.governor.measure.record import Record
-from clfreq.governor.measure.slack import Beat, Slack, rounds_in
+from clfreq.governor.measure.rounds import Beat, rounds_in
+from clfreq.governor.measure.slack import Slack
 from clfreq.governor.measure.timeline import Timeline
 
 CLOCKS_DIFFER_S = 0.02  # between nodes, and in how late their governors wake

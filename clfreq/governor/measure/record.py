@@ -32,7 +32,7 @@ READINGS_OF_CLOCK = 50  # that the mean of the clock reached remembers
 GROWTH, STALE_S = 0.2, 2.0  # comparisons are redone when a setting's time has grown by this share, or this much
 MAX_BLENDED, MAX_STORED = 32, 16  # launches, and settings
 OVERLAPPED = 0.1  # of the time; beyond it, a launch's share of the GPU says little of the launch itself
-UTILISATION_READINGS = 3  # whose mean stands in for the features that a workload lacks
+UTILISATION_READINGS = 3  # whose mean the model is given
 UTILISATION_WITHIN_S = 1.5  # of its time at stock; reading the counters is not free
 MOSTLY_BUSY = 0.6  # of the time; with less, the host sets the pace, and the counters say little of the kernels
 USABLE_ERROR = 0.1  # of a time that stands on its own, without the model
@@ -190,7 +190,7 @@ class Record:
     @property
     def wants_utilisation(self) -> bool:
         is_early = self.busy_s - self.away_s < UTILISATION_WITHIN_S
-        return is_early and not self.estimate.evidence.shares and len(self._utilisations) < UTILISATION_READINGS
+        return is_early and len(self._utilisations) < UTILISATION_READINGS
 
     # What the meter tells it.
 
