@@ -12,7 +12,8 @@ from clfreq.governor.control.decision import Reason
 from clfreq.governor.control.experiments import Experiments, PlanHistory
 from clfreq.governor.control.turns import Feedback, Turn
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
-from clfreq.governor.measure.meter import Meter, Worked
+from clfreq.governor.measure.ledger import Worked
+from clfreq.governor.measure.meter import Meter
 from clfreq.governor.measure.timeline import Timeline
 
 TABLE = ClockTable.of("Made up", "volta", {877: [700, 1400]})

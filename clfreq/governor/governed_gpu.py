@@ -21,7 +21,7 @@ from clfreq.governor.lease import State
 from clfreq.governor.machine import Machine
 from clfreq.governor.measure import events
 from clfreq.governor.measure.clock_space import STOCK
-from clfreq.governor.measure.meter import PAUSE_S
+from clfreq.governor.measure.ledger import PAUSE_S
 from clfreq.governor.measure.workload import Workload
 from clfreq.governor.profiles import Guarded
 from clfreq.governor.recorder import Recorder

@@ -18,7 +18,8 @@ from clfreq.governor.control.turns import Feedback, Turn, Turns
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.estimate import Estimate
 from clfreq.governor.measure.events import Configured, Event
-from clfreq.governor.measure.meter import Booking, Meter
+from clfreq.governor.measure.ledger import Booking
+from clfreq.governor.measure.meter import Meter
 from clfreq.governor.measure.record import Record
 
 

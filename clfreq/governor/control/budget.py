@@ -19,7 +19,8 @@ from clfreq.governor.control.choice import nap_s
 from clfreq.governor.measure.account import Account
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.events import Configured
-from clfreq.governor.measure.meter import Absorbed, Delayed, Meter, Paused, Waited, Worked
+from clfreq.governor.measure.ledger import Absorbed, Delayed, Paused, Waited, Worked
+from clfreq.governor.measure.meter import Meter
 from clfreq.governor.measure.queues import LATENCY_S
 from clfreq.governor.measure.record import Record
 from clfreq.governor.measure.slack import Slack

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.events import Event
-from clfreq.governor.measure.meter import Booking
+from clfreq.governor.measure.ledger import Booking
 from clfreq.governor.measure.workload import Workload
 from clfreq.reports import words
 

@@ -11,7 +11,8 @@ from clfreq.governor.control.choice import policy_choice
 from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.events import Configured, Event, Finished, Gated, Stopped
-from clfreq.governor.measure.meter import BUSY_AFTER_S, Booking, Meter
+from clfreq.governor.measure.ledger import Booking
+from clfreq.governor.measure.meter import BUSY_AFTER_S, Meter
 from clfreq.governor.measure.workload import Workload
 
 Choice = tuple[Clocks, Reason]

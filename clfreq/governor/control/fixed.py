@@ -9,7 +9,8 @@ from clfreq.governor.control import tuning
 from clfreq.governor.control.choice import release_in_s
 from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
 from clfreq.governor.measure.events import Event, Granted
-from clfreq.governor.measure.meter import Booking, Meter
+from clfreq.governor.measure.ledger import Booking
+from clfreq.governor.measure.meter import Meter
 
 
 class Fixed:

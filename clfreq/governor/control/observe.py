@@ -11,7 +11,8 @@ from clfreq.governor.control.decision import NO_LEASE, Decision, Reason
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.estimate import Estimate
 from clfreq.governor.measure.events import Event
-from clfreq.governor.measure.meter import Booking, Meter
+from clfreq.governor.measure.ledger import Booking
+from clfreq.governor.measure.meter import Meter
 
 
 class Observe:

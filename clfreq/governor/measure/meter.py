@@ -3,64 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from clfreq.core.clocks import Clocks
 from clfreq.governor.measure import events
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
 from clfreq.governor.measure.launches import LONG_S, Kind, Launch
+from clfreq.governor.measure.ledger import PAUSE_S, Booking, Ledger, Paused
 from clfreq.governor.measure.meetings import Calendar
 from clfreq.governor.measure.peers import Peers
 from clfreq.governor.measure.phases import Phases
-from clfreq.governor.measure.power import ASLEEP, AWAKE_S, Counter, Power, idle_shares
+from clfreq.governor.measure.power import Counter, Power
 from clfreq.governor.measure.profile import Learned, Profile
-from clfreq.governor.measure.queues import LATENCY_S, Queues, Span, Stretch
+from clfreq.governor.measure.queues import LATENCY_S, Queues, Stretch
 from clfreq.governor.measure.rates import Reading
-from clfreq.governor.measure.record import GpuState, Record
-from clfreq.governor.measure.savings import Savings, stock_power_w
-from clfreq.governor.measure.timeline import STALL_S, Timeline
-from clfreq.governor.measure.turn_history import TurnHistory
+from clfreq.governor.measure.record import GpuState
+from clfreq.governor.measure.timeline import Timeline
 from clfreq.governor.measure.workload import Workload
 from clfreq.gpu.base import MEMORY_LAG_S
 
-PAUSE_S = 0.98  # a longer gap is a pause: a second, less what late polls can take from one
 FLUSH_AFTER_S = 2 * LATENCY_S  # of idling
 BUSY_AFTER_S = 0.01  # by then a GPU has left its idle clock
 STEADY_S, STEADY_PERIODS = 1.0, 4  # after this long without a change, the counter is read at every fourth move
 LEAST_MEMORY_UTILISATION = 0.08
-IDLE_SHARE = 0.4  # of the busy power, where no gap has been measured
 YOUNG_S = 2.0  # of a record's work
 MAX_KINDS, MAX_KERNELS, PHASES_PER_KIND = 4096, 1024, 4
-
-
-class Worked(NamedTuple):
-    record: Record
-    setting: Clocks
-    busy_s: float
-
-
-class Waited(NamedTuple):
-    gap_s: float
-
-
-class Paused(NamedTuple):
-    pass
-
-
-class Delayed(NamedTuple):
-    """Time that may have been lost, beyond what the work's own comparison shows."""
-
-    lost_s: float
-
-
-class Absorbed(NamedTuple):
-    """Time that the work lost and its job did not, since the rank would have been waiting for others."""
-
-    seconds: float
-
-
-Booking = Worked | Waited | Paused | Delayed | Absorbed
 
 
 class Running(NamedTuple):
@@ -73,30 +40,30 @@ class Running(NamedTuple):
 class Meter:
     def __init__(self, space: ClockSpace) -> None:
         self.space = space
-        self.timeline, self.counter, self.history = Timeline(), Counter(), TurnHistory()
+        self.timeline, self.counter = Timeline(), Counter()
         self._gpu = GpuState(space, self.timeline, Power())
-        self.phases = Phases(self._gpu, self._book)
+        self._ledger = Ledger(self._gpu)
+        self.history, self.savings = self._ledger.history, self._ledger.savings
+        self.phases = Phases(self._gpu, self._ledger.book)
         self.kernels: dict[Kind, Workload] = {}  # the long ones, the latest last
-        self.savings = Savings(self._gpu.power.watts)
         self.launches: dict[int, dict[int, Launch]] = {}  # by process and slot
         self.workload: Workload | None = None  # whose turn it is
         self.running: Running | None = None
         self.idle_s = math.inf
         self.is_shared = False  # with another job, so that measurements are of no use
-        self.peers: Peers | None = None  # in a job of several GPUs, once it has a limit on its wall time
         self._queues = Queues()
         self._kinds: dict[str, Kind] = {}  # the latest last
-        self._bookings: list[Booking] = []
         self._latest: Workload | None = None  # whose span closed last
         self._awaits_first_span = False  # after a pause, which any work may follow
-        self._booked: tuple[Record, Clocks] | None = None  # last
-        self._booked_until_s = self._resumed_s = -math.inf
-        self._held_s = 0.0  # at gates, in the gap that is to be booked next
-        self._shared_until_s = self._turn_began_s = self._memory_read_s = -math.inf
+        self._resumed_s = self._turn_began_s = self._memory_read_s = -math.inf
 
     @property
     def workloads(self) -> list[Workload]:
         return [*self.kernels.values(), *self.phases.known]
+
+    @property
+    def peers(self) -> Peers | None:
+        return self._ledger.peers
 
     def _kernel(self, launch: Launch) -> Workload:
         """The workload of a kind on its own."""
@@ -128,14 +95,14 @@ class Meter:
         self._catch_up(now_s, must_flush)
         for reading in readings:
             self._sampled(now_s, reading) if isinstance(reading, events.Sampled) else self._counted(reading)
-        if self._gpu.power.solve(self._booked_until_s) and self._booked:
-            record, setting = self._booked
+        if self._gpu.power.solve(self._ledger.until_s) and self._ledger.last:
+            record, setting = self._ledger.last
             if not record.has_measured(setting):
                 record.compare()
         if must_flush:
             for workload in self.history.recent:
                 workload.record.compare()
-        bookings, self._bookings = self._bookings, []
+        bookings, self._ledger.bookings = self._ledger.bookings, []
         return bookings
 
     def _hear(self, now_s: float, event: events.Event) -> None:
@@ -143,7 +110,7 @@ class Meter:
             case events.Finished(ok=True):
                 launches = self.launches[event.process]
                 self._resumed(event.start_s)
-                self._held_s += event.held_s
+                self._ledger.held_s += event.held_s
                 bag = [(launches[slot], number) for slot, number in event.bag]
                 self._queues.finished(event, launches[event.slot], bag, self.timeline.changed_s)
             case events.Finished():
@@ -171,10 +138,14 @@ class Meter:
             case events.Refused():
                 self.timeline.switched(event.at_s, event.at_s, STOCK)
             case events.Configured():
-                self._gpu.is_coupled |= event.is_coupled
-                if (limit := event.settings.policy.cap) and event.to_wall_s is not None:
-                    self.peers = self.peers or Peers(Calendar(now_s, event.to_wall_s), limit, self.timeline)
-                    self.peers.limit = limit
+                self._configured(now_s, event)
+
+    def _configured(self, now_s: float, event: events.Configured) -> None:
+        self._gpu.is_coupled |= event.is_coupled
+        limit, peers = event.settings.policy.cap, self.peers
+        if limit and event.to_wall_s is not None and not (peers and peers.limit == limit):
+            calendar = peers.calendar if peers else Calendar(now_s, event.to_wall_s)
+            self._ledger.peers = Peers(calendar, calendar.meeting(now_s), limit, self.timeline)
 
     # Launches and their kinds.
 
@@ -211,7 +182,7 @@ class Meter:
     def _resumed(self, at_s: float) -> None:
         gap_s = self._queues.idle_s(at_s)
         if gap_s > PAUSE_S:
-            self._bookings.append(Paused())
+            self._ledger.bookings.append(Paused())
             self._awaits_first_span, self._latest = True, None
         if gap_s > FLUSH_AFTER_S:
             self._resumed_s = at_s
@@ -219,16 +190,16 @@ class Meter:
     @property
     def unbooked_from_s(self) -> float:
         """Work since then is still to be booked."""
-        return max(self._booked_until_s, self._resumed_s)
+        return max(self._ledger.until_s, self._resumed_s)
 
     def _catch_up(self, now_s: float, must_flush: bool) -> None:
         if self.is_shared:
-            self._shared_until_s = now_s
+            self._ledger.shared_until_s = now_s
         for span in self._queues.spans(now_s, must_flush):
             if span.lone:
                 self.phases.flush(is_interrupted=True)
                 self._latest = self._kernel(span.lone)
-                self._book(self._latest, span)
+                self._ledger.book(self._latest, span)
             else:
                 self.phases.add(span)
                 if not self._awaits_first_span or self.phases.is_in_line:
@@ -288,104 +259,6 @@ class Meter:
             seconds = min(max(event.at_s - self._memory_read_s, 0.01), MEMORY_LAG_S / 2)
             self._memory_read_s = event.at_s
             record.speeds.memory.observe(Reading({self.timeline.in_force: 1}, utilisation, seconds, event.at_s))
-
-    # Booking time.
-
-    def _book(self, workload: Workload, span: Span) -> None:
-        record, power = workload.record, self._gpu.power
-        self._book_gap(span.start_s, record)
-        is_alone = not self.is_shared and span.start_s > self._shared_until_s
-        load = min(span.busy_s / (span.end_s - span.start_s), 1) if span.end_s > span.start_s else 1.0
-        stock_s = 0.0
-        for setting, from_s, to_s in self.timeline.split(span.start_s, span.end_s):
-            busy_s, gaps_s = load * (to_s - from_s), (1 - load) * (to_s - from_s)
-            if self._booked and self._booked[1] != setting and from_s - self._booked_until_s < STALL_S:
-                self._stalled(STALL_S, record)
-            self._booked, self._booked_until_s = (record, setting), max(self._booked_until_s, to_s)
-            self._book_work(workload, setting, busy_s, to_s)
-            stock_s += busy_s * record.speedup(setting)
-            shares: dict[Hashable, float] = {(record, setting): load}
-            if load < 1:
-                shares |= idle_shares(setting, self.space.table, 1 - load)
-                self._book_wait(record, setting, gaps_s, gaps_s, to_s)
-            if is_alone:
-                power.stayed(from_s, to_s, shares)
-            elif self.peers:
-                self.peers.interrupted()
-        self.history.ran(workload, stock_s)
-        if is_alone and span.stretches:
-            self._time(workload, span, setting)
-        else:
-            record.interrupted(setting)
-        record.compare_if_due(setting)
-
-    def _book_work(self, workload: Workload, setting: Clocks, busy_s: float, until_s: float) -> None:
-        if self.peers and (absorbed_s := self.peers.worked(workload.record, setting, busy_s, until_s)):
-            self.savings.absorbed(absorbed_s, idle_shares(STOCK, self.space.table, 1))
-            self._bookings.append(Absorbed(absorbed_s))
-        workload.busy_s += busy_s
-        workload.away_s += busy_s if setting != STOCK else 0
-        workload.record.worked(setting, busy_s)
-        self.savings.worked(workload.record, setting, busy_s)
-        self._bookings.append(Worked(workload.record, setting, busy_s))
-
-    def _book_wait(self, record: Record, setting: Clocks, gap_s: float, awake_s: float, until_s: float) -> None:
-        if self.peers:
-            self.peers.waited(record, gap_s, until_s)
-        record.waited(setting, gap_s, awake_s)
-        self.history.waited(gap_s)
-        self.savings.waited(gap_s)
-        self._bookings.append(Waited(gap_s))
-
-    def _book_gap(self, until_s: float, following: Record) -> None:
-        """A gap is booked when it ends, so the figures stand still while nothing is launched."""
-        from_s, held_s, self._held_s = self._booked_until_s, self._held_s, 0.0
-        if not self._booked:
-            return
-        record, setting = self._booked
-        if record is not following or until_s - from_s > PAUSE_S:
-            record.interrupted(setting)
-        if until_s - from_s > PAUSE_S:
-            following.speeds.resume()
-            if self.peers:
-                self.peers.interrupted()
-        if until_s <= from_s:
-            return
-        is_pause, awake_until_s = until_s - from_s > PAUSE_S, min(until_s, from_s + AWAKE_S)
-        if not is_pause:
-            self._book_wait(record, setting, until_s - from_s, awake_until_s - from_s, until_s)
-            if held_s:
-                self._stalled(min(held_s, until_s - from_s), record)
-        self._idled(from_s, awake_until_s, is_awake=True, is_compared=not is_pause)
-        if until_s > awake_until_s:
-            self._idled(awake_until_s, until_s, is_awake=False, is_compared=False)
-
-    def _idled(self, from_s: float, until_s: float, is_awake: bool, is_compared: bool) -> None:
-        """``is_compared`` if a workload's comparison already counts the energy of this time."""
-        table = self.space.table
-        at_stock = idle_shares(STOCK, table, 1) if is_awake else ASLEEP
-        for setting, start_s, end_s in self.timeline.split(from_s, until_s):
-            shares = at_stock if setting == STOCK else idle_shares(setting, table, 1)
-            if from_s > self._shared_until_s:
-                self._gpu.power.stayed(start_s, end_s, shares)
-            if setting != STOCK and not is_compared:
-                self.savings.idled(end_s - start_s, shares, at_stock)
-
-    def _stalled(self, seconds: float, record: Record) -> None:
-        self.savings.stalled(seconds, IDLE_SHARE * stock_power_w(record))
-        self._bookings.append(Delayed(seconds))
-
-    def _time(self, workload: Workload, span: Span, setting: Clocks) -> None:
-        record = workload.record
-        record.check_recollection(span)
-        suspect, unchecked_s = record.speeds.launches.rates.suspect, record.unchecked_s
-        if not (step := record.speeds.add(span)):
-            return
-        if setting == STOCK and step > 0:  # it got quicker at some time since stock was last seen, and that was hidden
-            self._bookings.append(Delayed(unchecked_s * step / (1 + step) / 2))
-        elif setting != STOCK and step < 0:  # until it is measured again, the clocks are to blame
-            self._bookings.append(Delayed(-step * 2 * (suspect.seconds if suspect else span.busy_s)))
-        workload.restart()
 
     # For the next run.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from clfreq.core.clocks import Clocks
-from clfreq.governor.measure.meetings import Calendar
+from clfreq.governor.measure.meetings import Calendar, Meeting
 from clfreq.governor.measure.record import Record
 from clfreq.governor.measure.rounds import Beat, rounds_in
 from clfreq.governor.measure.slack import Slack
@@ -14,10 +14,10 @@ AS_AT_STOCK = 0.99  # of the speed there
 
 
 class Peers:
-    def __init__(self, calendar: Calendar, limit: float, timeline: Timeline) -> None:
+    def __init__(self, calendar: Calendar, first: Meeting, limit: float, timeline: Timeline) -> None:
         self.calendar, self.limit = calendar, limit
         self._timeline = timeline
-        self._meeting = calendar.meeting(calendar.began_s)  # the first that has not been booked to its end
+        self._meeting = first  # that has not been booked to its end
         self._beats: list[Beat] = []  # of that meeting
         self._present: set[Record] = set()
         self._is_spoilt = False
