@@ -30,7 +30,7 @@ def gpu_slowdowns(played):
 def test_a_light_rank_gives_up_its_slack_and_the_reports_are_true(host_s):
     played = Played(ranks([1], [0.75], host_s=host_s), BALANCED)
     heavy, light = gpu_slowdowns(played)
-    assert played.excess <= 0 and heavy < 0.06 and light > 0.1
+    assert played.excess <= 0 and heavy < 0.05 and light > 0.07  # which is beyond the limit
     found = [report["gpus"][0] for report in played.run.reports]
     assert max(gpu["slowdown"] for gpu in found) == pytest.approx(played.slowdown, abs=POINT)
     assert sum(gpu["saved_j"] for gpu in found) == pytest.approx(played.truth.saved_j, rel=0.15)
@@ -53,7 +53,7 @@ def test_slack_is_given_back_when_the_heavy_rank_gets_lighter():
     before, after = ranks([1], [0.75], seconds=20), ranks([0.75], [0.75], seconds=30)
     program = Program(WORLD, [[*first, *then] for first, then in zip(before.ranks, after.ranks, strict=True)])
     played = Played(program, BALANCED)
-    assert played.slowdown < 0.05 and played.excess < 5 * POINT
+    assert played.slowdown < 0.05 and played.excess <= 0
 
 
 def test_ranks_whose_clocks_disagree_miss_each_other_and_keep_the_limit():

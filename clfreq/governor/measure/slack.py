@@ -29,6 +29,7 @@ MOST_VAIN_TRIES = 4  # after so many, a rank takes one chance in as many
 JUDGED_BLOCKS = 5  # whose median shows its pace, since one may hold a checkpoint
 LEAST_DOUBT = 0.003  # of its slowdown
 GIVEN_UP = 2.0  # slack, times what it is over its limit
+BLIND_BLOCKS = 2  # without waiting, after which a rank hurries for as many, to see whether the others wait for it
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Slack:
         self._block, self._recent = Block(), deque[Block](maxlen=JUDGED_BLOCKS)
         self._hope = self._step = 0.0  # for slack beyond the proven, while a try is under way; and the most of that
         self._blocks_to_try = self._quiet_blocks = self._vain_tries = 0
+        self._blind_blocks = self._blocks_to_hurry = 0
         self._spare_s = 0.0  # of the job's limit, since the last try
         self._uncredited_s = 0.0  # that turned out to be slack only afterwards
         self._random = Random(self._gaps.share)  # so that ranks differ, and a trace can be run again
@@ -72,6 +74,8 @@ class Slack:
     @property
     def usable(self) -> float:
         """The slowdown at which the rank still waits a little. If it did not, it would not see the others speed up."""
+        if self._blocks_to_hurry:
+            return 0.0
         most = (1 + self._limit) * (1 + self.proven + self._hope)
         return (most if self._hope else min(most, self._pace - self._least_gaps - NOTICEABLE)) - 1
 
@@ -122,6 +126,12 @@ class Slack:
 
     def _close_block(self) -> None:
         block, self._block = self._block, Block()
+        if self._blocks_to_hurry:
+            self._hurried(block)
+            return
+        if self._may_hold_others_up(block):
+            self._hope, self._blind_blocks, self._blocks_to_hurry = 0.0, 0, BLIND_BLOCKS
+            return
         if self._hope:
             self._prove(block)
             return
@@ -161,6 +171,22 @@ class Slack:
             self._hope = 0.0
 
     # Watching the job.
+
+    def _is_ahead_of_stock(self, block: Block) -> bool:
+        """Then the others have less to do than they had."""
+        error = math.hypot(self._gaps.scatter / math.sqrt(block.stock_s), self._gaps.error)
+        return block.pace + error + NOTICEABLE < 1 + self._gaps.share
+
+    def _may_hold_others_up(self, block: Block) -> bool:
+        if block.busy_s <= (1 + self._limit) * block.stock_s or not self.proven:
+            return False
+        is_blind = not self._hope and block.gaps_s < self._least_gaps * block.stock_s
+        self._blind_blocks = self._blind_blocks + 1 if is_blind else 0
+        return self._blind_blocks >= BLIND_BLOCKS or self._is_ahead_of_stock(block)
+
+    def _hurried(self, block: Block) -> None:
+        self._blocks_to_hurry -= 1
+        self._is_void |= not self._blocks_to_hurry and self._is_ahead_of_stock(block)
 
     def _judge(self) -> None:
         if len(self._recent) < JUDGED_BLOCKS or median(b.busy_s / b.stock_s for b in self._recent) <= 1 + self._limit:
