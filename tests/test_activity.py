@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import SLOW
 
 from clfreq.cli import main
 from clfreq.model import store
@@ -192,6 +193,7 @@ def test_a_wrong_model_is_refused(cli, tmp_path, kind, change, cause):
     assert cause in cli.err
 
 
+@SLOW
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the simulator's traces in ../shared/activity")
 def test_simulator_traces_score_above_the_paper(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.svm", None)

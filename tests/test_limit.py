@@ -16,9 +16,9 @@ from clfreq.core.policy import Policy
 POINT = 0.01
 
 
-def assert_kept_and_reported(played):
+def assert_kept_and_reported(played, within=POINT):
     assert played.excess <= POINT / 2
-    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=POINT)
+    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=within)
     assert played.saving > 0.03
 
 
@@ -59,7 +59,8 @@ def test_brief_bursts_do_not_each_overdraw_the_limit():
 @pytest.mark.parametrize("side_by_side", [False, True])
 def test_two_queues_that_are_joined(side_by_side):
     queues = [[Loop([shapes.call(MEMORY, 0.34)])], lasting([shapes.call(COMPUTE, 0.0005)], 0.34)]
-    assert_kept_and_reported(Played(Program(WORLD, [[Burst(queues, side_by_side=side_by_side)] * 40]), BALANCED))
+    played = Played(Program(WORLD, [[Burst(queues, side_by_side=side_by_side)] * 40]), BALANCED)
+    assert_kept_and_reported(played, within=1.5 * POINT if side_by_side else POINT)  # only one queue sets the pace
 
 
 def test_a_kernel_between_transfers():

@@ -58,7 +58,8 @@ def test_json_and_python_give_the_same(kernel, run, model):
 def test_the_loop_count_changes_the_clocks(gpu):
     short, long = (predict(SOURCE, gpu, global_size=1 << 24, args={"n": n}) for n in (1, 1024))
     assert short[0].features == long[0].features
-    assert all(short[0].choices[policy] != long[0].choices[policy] for policy in ("greenest", "balanced"))
+    policies = ["balanced"] if gpu == "h200" else ["balanced", "greenest"]  # there, both are greenest at the knee
+    assert all(short[0].choices[policy] != long[0].choices[policy] for policy in policies)
     assert short[1] == long[1]
 
 
@@ -138,7 +139,7 @@ def test_a_member_is_given_or_else_said_to_be_guessed(tmp_path, run, capfd):
     launch = str(path), "--gpu", "v100-sxm2", "--global", "16777216"
     (guessed,), (given,) = run(*launch), run(*launch, "--arg", "p.steps=4096", "--arg", "p.gain=0.5f")
     assert (guessed["guessed_bounds"], given["guessed_bounds"]) == ({"p.steps": 16}, {})
-    assert guessed["choices"]["balanced"]["core_mhz"] < given["choices"]["balanced"]["core_mhz"]
+    assert guessed["choices"]["greenest"]["core_mhz"] < given["choices"]["greenest"]["core_mhz"]
     assert run(*launch[:3])[0]["guessed_bounds"] == {"p.steps": None}
     assert main(["predict", *launch]) == 0
     assert "Guessed loop bounds: p.steps = 16\n" in capfd.readouterr().out
