@@ -14,6 +14,7 @@ from clfreq.governor.control.turns import Feedback, Turn
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
 from clfreq.governor.measure.ledger import Worked
 from clfreq.governor.measure.meter import Meter
+from clfreq.governor.measure.power import SteppingCounter
 from clfreq.governor.measure.timeline import Timeline
 
 TABLE = ClockTable.of("Made up", "volta", {877: [700, 1400]})
@@ -23,7 +24,7 @@ LOW = Clocks(700, 877)
 
 @pytest.mark.parametrize(("is_coupled", "earned_s"), [(False, 1.66), (True, 0.5)])
 def test_a_rank_saves_up_no_time_by_outrunning_stock(is_coupled, earned_s):
-    budget = Budget(Meter(SPACE), 0.05, on_gpu_alone=False, is_coupled=is_coupled)
+    budget = Budget(Meter(SPACE, SteppingCounter()), 0.05, on_gpu_alone=False, is_coupled=is_coupled)
     record = Mock(stock=LOW, measured={}, longest_times=lambda _: np.array([1, 0.9]))
     budget.book([Worked(record, TABLE.top, 10.0)])
     assert budget.in_hand_s(10.0) == pytest.approx(earned_s, abs=0.01)

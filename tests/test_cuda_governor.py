@@ -17,6 +17,7 @@ from clfreq.governor import trace
 from clfreq.governor.measure.clock_space import ClockSpace
 from clfreq.governor.measure.events import Began, Declared, Finished
 from clfreq.governor.measure.meter import Meter
+from clfreq.governor.measure.power import SteppingCounter
 from clfreq.governor.rerun import Rerun
 from clfreq.gpu import open_gpus
 from clfreq.model.evidence import Evidence
@@ -98,7 +99,7 @@ def test_a_collective_on_the_programs_own_stream_is_a_gap():
 @pytest.mark.parametrize(("waits_s", "busy"), [(0.03, 0.25), (0.0, 1.0)], ids=["holds it up", "overlaps it"])
 def test_a_collective_beside_the_programs_stream(waits_s, busy):
     """Each round has ten launches of 1 ms, all queued long before."""
-    meter, now_s = Meter(ClockSpace(TABLE, WORLD.model, TABLE.stock)), 10.0
+    meter, now_s = Meter(ClockSpace(TABLE, WORLD.model, TABLE.stock), SteppingCounter()), 10.0
     meter.take(
         now_s,
         [Declared(0, slot, f"k{slot}", f"k{slot}", 1, Evidence(), None, False, True, slot == 1) for slot in (0, 1)],

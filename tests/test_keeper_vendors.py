@@ -35,6 +35,9 @@ class CapSetter:
     def __init__(self, gpu, left_behind, save):
         self.gpu, self.snapshot, self.save, self.clocks = gpu, left_behind, save, None
 
+    def floor_mhz(self):
+        return 0
+
     def ceiling(self):
         return Clocks(self.snapshot["max_mhz"] if self.snapshot else self.gpu.max_mhz, 1000)
 

@@ -45,7 +45,7 @@ Store = dict[str, bytes]  # profiles as they are stored, by kind
 class Nvml:
     """The readings of ``clfreq.gpu.Gpu``."""
 
-    uuid, pci, simulated = "GPU-virtual", None, True
+    vendor, uuid, pci, simulated = "virtual", "GPU-virtual", None, True
 
     def __init__(self, gpu: VirtualGpu, take: Callable[[float], None]) -> None:
         self.name, self.table = gpu.table.name, gpu.table

@@ -20,7 +20,12 @@ from clfreq.system import spawn
 from clfreq.taps import routes
 
 DRIVERS_S = 60
-_REGISTER = "sudo mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 | sudo tee /etc/OpenCL/vendors/nvidia.icd"
+_GET_A_DRIVER = {
+    "nvidia": "sudo mkdir -p /etc/OpenCL/vendors"
+    " && echo libnvidia-opencl.so.1 | sudo tee /etc/OpenCL/vendors/nvidia.icd",
+    "amd": "sudo apt install rocm-opencl-icd  # or mesa-opencl-icd, with RUSTICL_ENABLE=radeonsi",
+    "intel": "sudo apt install intel-opencl-icd",
+}
 _MPS = "MPS is on: its clients share a GPU's one clock, and what is measured of one includes the others' work"
 Answer = TypeVar("Answer")
 
@@ -68,7 +73,7 @@ def _matches(name: str, devices: Sequence[Device], gpus: list[Gpu], mend: str) -
     for device in devices if gpus else ():
         try:
             gpu, by = match(device, gpus, forced)
-            mig = " (a MIG instance)" * gpu.is_partitioned()
+            mig = " (a MIG instance)" * (gpu.vendor == "nvidia" and gpu.is_partitioned())
             matches.append(Check(name, "ok", f"{device.name}{mig} is {gpu.uuid}, by {by}"))
         except ControlError as error:  # a CPU device beside the GPUs is no fault
             cause = str(error)
@@ -89,12 +94,12 @@ def _opencl(gpus: list[Gpu], is_needed: bool) -> Iterator[Check]:
         yield lack(Check("loader", "fail", f"there is no {routes.LOADER}", "sudo apt install ocl-icd-libopencl1"))
         return
     yield Check("loader", "ok", loader.path)
+    mend = _GET_A_DRIVER[gpus[0].vendor] if gpus and not gpus[0].simulated else f"{PIP} 'pyopencl[pocl]'"
     if not loader.devices:
-        mend = _REGISTER if gpus and not gpus[0].simulated else f"{PIP} 'pyopencl[pocl]'"
         yield lack(Check("devices", "fail", "OpenCL lists no device", mend))
         return
     yield Check("devices", "ok", "OpenCL lists " + ", ".join(device.name for device in loader.devices))
-    for check in _matches("match", loader.devices, gpus, _REGISTER):
+    for check in _matches("match", loader.devices, gpus, mend):
         yield lack(check) if check.status == "fail" else check
 
 

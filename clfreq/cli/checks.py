@@ -14,17 +14,18 @@ from pathlib import Path
 from clfreq.cli import api_checks
 from clfreq.cli.check import PIP, Check
 from clfreq.core.errors import ControlError, InputError
-from clfreq.gpu import Gpu, open_gpus
-from clfreq.keeper import site
+from clfreq.gpu import Gpu, open_gpus, open_nvidia_gpus, sysfs
+from clfreq.keeper import journal, site
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.state_folder import SERVICE_MARK, StateFolder
 from clfreq.system import slurm
-from clfreq.system.folders import cache_dir
+from clfreq.system.folders import cache_dir, is_simulated, simulated_cards
 from clfreq.taps import routes
 
 _CAP_SYS_ADMIN = 21
 _SUDO = f"sudo {shlex.quote(sys.executable)} -m clfreq"  # sudo's PATH leaves out a virtual environment
+_OBSERVE = "export CLFREQ_MODE=observe  # jobs can still be measured"
 _REFUSALS = {
     "not in the group": f'sudo usermod -aG "$(sed -n "s/^group *= *//p" {site.DEFAULT_PATH})" "$USER"',
     "does not let": f"sudoedit {site.DEFAULT_PATH} && sudo systemctl restart clfreq",
@@ -34,17 +35,33 @@ _REFUSALS = {
 
 def _driver() -> tuple[list[Gpu], Check]:
     try:
-        if gpus := open_gpus():
+        if gpus := open_gpus(journal.look_up):
             names = ", ".join(gpu.name + " (simulated)" * gpu.simulated for gpu in gpus)
-            return gpus, Check("driver", "ok", f"NVML lists {names}")
-        return [], Check("driver", "fail", "NVML lists no GPU", "nvidia-smi -L")
+            return gpus, Check("driver", "ok", f"found {names}")
+        return [], Check("driver", "fail", "NVML lists no GPU, and there is none of AMD or Intel", "nvidia-smi -L")
     except ControlError as error:
-        mend = "sudo apt install nvidia-driver  # or, with no GPU: export CLFREQ_NVML=sim:a100-sxm4-80gb"
-        if os.environ.get("CLFREQ_NVML", "").strip():
-            mend = "unset CLFREQ_NVML"
-        elif "cannot load" not in str(error):
-            mend = "sudo modprobe nvidia || sudo reboot"
-        return [], Check("driver", "fail", str(error), mend)
+        return [], _nvml_failure(error)
+
+
+def _nvml_failure(error: ControlError) -> Check:
+    mend = "sudo apt install nvidia-driver  # or, with no GPU: export CLFREQ_NVML=sim:a100-sxm4-80gb"
+    if os.environ.get("CLFREQ_NVML", "").strip():
+        mend = "unset CLFREQ_NVML"
+    elif simulated_cards():
+        mend = "unset CLFREQ_SYSFS"
+    elif "cannot load" not in str(error):
+        mend = "sudo modprobe nvidia || sudo reboot"
+    return Check("driver", "fail", str(error), mend)
+
+
+def _hidden_nvidia(gpus: list[Gpu]) -> Iterator[Check]:
+    """Beside another vendor's card, a failure of NVML would pass in silence."""
+    has_card = not is_simulated() and any(card.driver == "nvidia" for card in sysfs.cards(None))
+    if gpus and all(gpu.vendor != "nvidia" for gpu in gpus) and (has_card or os.environ.get("CLFREQ_NVML", "").strip()):
+        try:
+            open_nvidia_gpus()
+        except ControlError as error:
+            yield _nvml_failure(error)
 
 
 def _compiler() -> Check:
@@ -94,11 +111,11 @@ def _may_set_clocks() -> bool:
 def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
     try:
         if gpu.is_partitioned():
-            detail = f"{gpu.name} is in MIG mode, where all instances share one clock"
-            return Check("permission", "fail", detail, f"sudo nvidia-smi -i {gpu.uuid} -mig 0")
+            detail = f"{gpu.name} is split into instances (MIG or the like), which all share one clock"
+            mend = f"sudo nvidia-smi -i {gpu.uuid} -mig 0" if gpu.vendor == "nvidia" else _OBSERVE
+            return Check("permission", "fail", detail, mend)
         if why := gpu.capabilities.why_unsettable:
-            mend = "export CLFREQ_MODE=observe  # jobs can still be measured"
-            return Check("permission", "fail", f"{why}, so no clock can be set", mend)
+            return Check("permission", "fail", f"{why}, so no clock can be set", gpu.capabilities.mend or _OBSERVE)
         if slurm.user_sets_clocks():
             return Check(
                 "permission",
@@ -112,6 +129,11 @@ def _permission(gpu: Gpu, keeper: KeeperClient | None) -> Check:
     except ControlError as error:
         mend = next((mend for cause, mend in _REFUSALS.items() if cause in str(error)), "sudo systemctl restart clfreq")
         return Check("permission", "fail", str(error), mend)
+    if (may_set := gpu.capabilities.may_set_here) is not None:
+        if may_set:
+            return Check("permission", "ok", f"{gpu.uuid}: this user may lower its highest core clock")
+        detail = f"setting the clocks of {gpu.uuid} needs root and a writable /sys, or the service; jobs run at stock"
+        return Check("permission", "fail", detail, f"{_SUDO} serve --install")
     if gpu.simulated or _may_set_clocks():
         return Check("permission", "ok", f"{gpu.uuid}: " + ("simulated" if gpu.simulated else "root may set clocks"))
     if not gpu.capabilities.needs_root:
@@ -154,9 +176,14 @@ def _keeper(gpus: list[Gpu]) -> Iterator[Check]:
 def examine() -> Iterator[Check]:
     gpus, driver = _driver()
     yield driver
+    yield from _hidden_nvidia(gpus)
     yield from (of_apis := api_checks.examine(gpus))
     if not any(check.name in ("loader", "devices") and check.status == "note" for check in of_apis):
         yield _compiler()  # which is for OpenCL C alone
     yield from _installation()
-    yield from _models(gpus)
-    yield from _keeper(gpus)
+    awake = [gpu for gpu in gpus if not gpu.is_asleep()]  # as any is whose OpenCL driver has just been asked
+    for gpu in gpus:
+        if gpu not in awake:
+            yield Check("permission", "note", f"{gpu.name} is asleep, and was not woken to be examined")
+    yield from _models(awake)
+    yield from _keeper(awake)

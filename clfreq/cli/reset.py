@@ -10,7 +10,7 @@ import os
 import time
 
 from clfreq.core.errors import ControlError, InputError, printable, say
-from clfreq.gpu import Gpu, open_gpus
+from clfreq.gpu import Gpu, is_named, open_gpus
 from clfreq.keeper import site
 from clfreq.keeper.client import PATIENCE_S, KeeperClient, KeeperGone
 from clfreq.keeper.control import ClockControl
@@ -19,18 +19,22 @@ from clfreq.keeper.state_folder import StateFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpus", metavar="LIST", help="only these, by UUID or by the N of /dev/nvidiaN, with commas")
+    parser.add_argument(
+        "--gpus", metavar="LIST", help="only these, with commas: UUIDs, PCI addresses, or the N of /dev/nvidiaN"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _named(gpus: list[Gpu], names: str) -> list[str]:
-    known = {gpu.uuid.lower(): gpu.uuid for gpu in gpus}
-    known |= {gpu.device_file.name.removeprefix("nvidia"): gpu.uuid for gpu in gpus if gpu.device_file}
     wanted = names.lower().replace(",", " ").split()
+    known = {name: gpu.uuid for name in wanted for gpu in gpus if is_named(gpu, name)}
+    known |= {gpu.device_file.name.removeprefix("nvidia"): gpu.uuid for gpu in gpus if gpu.device_file}
     if unknown := [name for name in wanted if name not in known]:
         if len(unknown) == len(wanted):
-            raise InputError(f"--gpus names {unknown[0]}, which NVML does not list")
-        say(f"passing over {', '.join(unknown)}, which NVML does not list")  # a lost GPU must not hold up the others
+            raise InputError(f"--gpus names {unknown[0]}, which the driver does not list")
+        say(
+            f"passing over {', '.join(unknown)}, which the driver does not list"
+        )  # a lost GPU must not hold up the others
     return [known[name] for name in wanted if name in known]
 
 
@@ -42,6 +46,15 @@ def _directly(gpu: Gpu, folder: StateFolder) -> str:
     outcome = "left over from another boot" if control.is_as_found else "restored"
     control.restore()
     return outcome
+
+
+def _unlisted(uuid: str, folder: StateFolder) -> str:
+    """A card may have had another UUID in another boot."""
+    journal = Journal(folder)
+    if journal.read(uuid) is not None:
+        raise ControlError(f"the journal names {uuid}, which the driver does not list")
+    journal.write(uuid, None)
+    return "left over from another boot"
 
 
 def _through_keeper(gpu: Gpu) -> str:
@@ -84,9 +97,7 @@ def run(args: argparse.Namespace) -> int:
             uuids = sorted(set(uuids).intersection(_named([*gpus.values()], args.gpus)))
         for uuid in uuids:
             try:
-                if uuid not in gpus:
-                    raise ControlError(f"the journal names {uuid}, which NVML does not list")
-                outcomes[uuid] = _reset(gpus[uuid], folder)
+                outcomes[uuid] = _reset(gpus[uuid], folder) if uuid in gpus else _unlisted(uuid, folder)
             except ControlError as error:
                 outcomes[uuid] = "failed"
                 say(error)

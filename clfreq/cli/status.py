@@ -8,6 +8,8 @@ import json
 import logging
 from typing import Any
 
+from clfreq.core.clocks import NO_MEMORY_CLOCK
+from clfreq.core.errors import printable
 from clfreq.gpu import Gpu, GpuError, Sample, open_gpus
 from clfreq.keeper.client import KeeperClient, KeeperGone
 from clfreq.keeper.journal import Journal
@@ -26,12 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe(gpu: Gpu, kept: GpuStatus, is_in_journal: bool) -> dict[str, Any]:
-    sample = Sample(None, None, None)
+    sample, load, is_asleep = Sample(None, None, None), None, gpu.is_asleep()
     with contextlib.suppress(GpuError):
-        sample = gpu.sample()
-    identity = {"uuid": gpu.uuid, "name": gpu.name, "simulated": gpu.simulated}
+        if not is_asleep:
+            load = gpu.load()  # first, since a counter gives the power only over such a time
+            sample = gpu.sample()
+    identity = {"uuid": gpu.uuid, "name": gpu.name, "vendor": gpu.vendor, "pci": gpu.pci, "simulated": gpu.simulated}
+    readings = {"asleep": is_asleep, **sample._asdict(), "load": load}
     is_left_behind = is_in_journal and not kept.clocks and not kept.leases
-    return {**identity, **sample._asdict(), **kept.to_json(), "left_behind": is_left_behind}
+    return {**identity, **readings, **kept.to_json(), "left_behind": is_left_behind}
 
 
 def _status() -> dict[str, Any]:
@@ -46,12 +51,18 @@ def _status() -> dict[str, Any]:
 
 
 def _mhz(clocks: dict[str, Any] | None) -> str:
-    return f"{clocks['core_mhz'] or '?'}/{clocks['mem_mhz'] or '?'} MHz" if clocks else "stock"
+    if not clocks:
+        return "stock"
+    memory = "" if clocks["mem_mhz"] in (None, NO_MEMORY_CLOCK) else f"/{clocks['mem_mhz']}"
+    return f"{'?' if clocks['core_mhz'] is None else clocks['core_mhz']}{memory} MHz"
 
 
 def _lines(gpu: dict[str, Any]) -> list[str]:
     power = "" if gpu["power_w"] is None else f", {gpu['power_w']:.0f} W"
-    lines = [f"{gpu['name']}{' (simulated)' * gpu['simulated']}, {gpu['uuid']}", f"  now at {_mhz(gpu)}{power}"]
+    load = "" if gpu["load"] is None else f", {gpu['load']:.0%} busy"
+    address = f", at {gpu['pci']}" if gpu["pci"] else ""
+    lines = [f"{printable(gpu['name'])}{' (simulated)' * gpu['simulated']}, {gpu['uuid']}{address}"]
+    lines.append("  asleep" if gpu["asleep"] else f"  now at {_mhz(gpu)}{power}{load}")
     if gpu["set"]:
         lines.append(f"  set to {_mhz(gpu['set'])}")
     for lease in gpu["leases"]:

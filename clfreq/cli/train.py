@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         for path in dict.fromkeys(paths):
             DefaultModel(tuple(chip for chip, own in zip(chips, paths, strict=True) if own == path)).save(path)
     if not args.output and any(sweep.simulated for sweep in sweeps):
-        say("a model fitted to a simulated sweep is used only under CLFREQ_NVML=sim:GPU, or as --model PATH")
+        say("a model fitted to a simulated sweep is used only for simulated GPUs, or as --model PATH")
     rows = [
         {"gpu": sweep.table.name, "model": args.model, "path": str(path)}
         for sweep, path in zip(sweeps, paths, strict=True)

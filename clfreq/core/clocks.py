@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+NO_MEMORY_CLOCK = 1  # stands for that of a GPU which shows none
+
 
 class Clocks(NamedTuple):
     core_mhz: int
     mem_mhz: int
 
     def __str__(self) -> str:
-        return f"{self.core_mhz}/{self.mem_mhz}"
+        return f"{self.core_mhz}" if self.mem_mhz == NO_MEMORY_CLOCK else f"{self.core_mhz}/{self.mem_mhz}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from clfreq.governor.lease import Lease
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
 from clfreq.governor.measure.events import Configured, Counted, Event, Finished, Granted, Refused, Sampled
 from clfreq.governor.measure.meter import Meter
-from clfreq.governor.measure.power import PERIOD_S
+from clfreq.governor.measure.power import PERIOD_S, FlowingCounter, SteppingCounter
 from clfreq.governor.measure.workload import Workload
 from clfreq.model.library import Model
 
@@ -35,8 +35,9 @@ class Setup:
     stock: Clocks  # a guess
     low: Clocks  # the bounds of what may be asked for, until the keeper has named them
     high: Clocks
-    has_counter: bool
+    has_counter: bool  # or else no power to sample either
     options: Options
+    energy_moves_in_steps: bool = True
 
 
 class Port(Protocol):
@@ -58,7 +59,7 @@ class DeviceLoop:
     def __init__(self, setup: Setup, model: Model, port: Port, listener: Listener | None = None) -> None:
         space = ClockSpace(setup.table, model, setup.stock)
         space.limit(setup.low, setup.high)
-        self.meter = Meter(space)
+        self.meter = Meter(space, SteppingCounter() if setup.energy_moves_in_steps else FlowingCounter())
         self.lease = Lease(port.ask)
         self.configured = UNGOVERNED
         self.decision = Decision(NO_LEASE, Reason.IDLE)

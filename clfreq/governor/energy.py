@@ -72,7 +72,12 @@ class Energy:
     @property
     def wants_samples(self) -> bool:
         """Frequent ones: they are the source, or are to show whether rare ones have only missed the peaks."""
-        return not self.is_counted or self._is_suspect
+        return (self.has_readings and not self.is_counted) or self._is_suspect
+
+    @property
+    def has_readings(self) -> bool:
+        """Whether there has ever been one, of either kind."""
+        return self.is_counted or bool(self._last_j) or self._power_w is not None
 
     def sampled(self, now_s: float, power_w: float | None) -> None:
         passed_s, self._sampled_s = max(now_s - self._sampled_s, 0), max(now_s, self._sampled_s)
@@ -133,6 +138,10 @@ class Energy:
         uncounted_s = self._sampled_s - self._moved.ended_s
         if self._uncounted_j and self._silent_s <= max(SILENCE_S, SILENT_SHARE * uncounted_s):
             return {"energy_j": counted_j + self._uncounted_j, "counter_j": None, "energy_from": "power"}
-        if not self.is_counted:
+        if not self.has_readings:
+            self._note(
+                f"the energy of {self._name} is unknown: it shows no power, so the model alone says what saves energy"
+            )
+        elif not self.is_counted:
             self._note(f"the energy of {self._name} is unknown: neither its counter nor its power was read throughout")
         return UNKNOWN

@@ -89,7 +89,9 @@ def _setup(gpu: Gpu, idle_mhz: int, top_mem_mhz: int, has_counter: bool, lookahe
     stock = table.nearest(stock.core_mhz, min(stock.mem_mhz, top_mem_mhz))
     low = Clocks(0, top_mem_mhz if capabilities.memory_is_fixed else 0)
     high = Clocks(max(table.pairs).core_mhz, top_mem_mhz)
-    return Setup(table, stock, low, high, has_counter, Options(lookahead, resting_mhz))
+    return Setup(
+        table, stock, low, high, has_counter, Options(lookahead, resting_mhz), capabilities.energy_moves_in_steps
+    )
 
 
 def _caution(settings: Settings) -> tuple[object, ...]:
@@ -127,9 +129,13 @@ class GovernedGpu:
         self._readback = Readback(gpu.name)
         self._has_strayed = False  # whether the clocks have ever been other than the meter was told
         self._keeper_errands, self._counter_errands = machine.errands(), machine.errands()
-        self._memory, idle = StockMemory(gpu.table), gpu.sample()
+        self._memory, idle = StockMemory(gpu.table), gpu.capabilities.comparable(gpu.sample())
         self._memory.learns_from(self._now_s(), idle.mem_mhz)  # a context is load enough for some GPUs
-        setup = _setup(gpu, idle.core_mhz or 0, self._memory.mhz, self.recorder.energy.is_counted, context.lookahead)
+        setup = _setup(
+            gpu, idle.core_mhz or 0, self._memory.mhz, not self.recorder.energy.wants_samples, context.lookahead
+        )
+        if covers := gpu.capabilities.power_covers:
+            context.note(f"the energy of {gpu.name} is that of {covers}")
         model, model_file = machine.model(gpu, context.note)
         self._trace = context.tracer.follow(gpu.name, setup, model_file)
         self.loop = DeviceLoop(setup, model, self, self._after_turn)
@@ -305,7 +311,7 @@ class GovernedGpu:
         if self.is_lost:
             return None
         try:
-            sample = self.recorder.sample(now_s, workload)
+            sample = self.gpu.capabilities.comparable(self.recorder.sample(now_s, workload))
         except GpuError as error:
             self._lose(error)
             return None

@@ -15,6 +15,7 @@ from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError, InputError
 from clfreq.governor.profiles import ProfileFolder, Profiles
 from clfreq.gpu import Gpu, open_gpus
+from clfreq.keeper import journal
 from clfreq.keeper.client import Grant, KeeperClient
 from clfreq.model import library
 from clfreq.system import ranks
@@ -105,7 +106,7 @@ class ThisMachine:
     @cached_property
     def _gpus(self) -> Sequence[Gpu] | str:
         try:
-            return open_gpus()
+            return open_gpus(journal.look_up)
         except ControlError as error:
             return str(error)
 

@@ -18,7 +18,7 @@ from clfreq.governor.kernels import KernelTotal
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.launches import Kind, Launch
 from clfreq.governor.measure.record import Record
-from clfreq.governor.measure.savings import COMPARED
+from clfreq.governor.measure.savings import COMPARED, stock_power_w
 from clfreq.governor.measure.workload import Workload
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
@@ -168,10 +168,21 @@ def _kernel(
     return entry
 
 
+def _share_saved(gpu: GovernedGpu) -> Entry:
+    """Of the kernels' energy, on a GPU whose power is only assumed. Joules would be made up, but that cancels here."""
+    meter = gpu.loop.meter
+    saved_j, doubt_j, slowdown, _ = meter.savings.totals()
+    stock_j = sum(one.busy_s * stock_power_w(one.record) for one in meter.workloads) / (1 + slowdown) or math.inf
+    share, doubt = saved_j / stock_j, doubt_j / stock_j
+    return {"share": share, "interval": [share - doubt, share + doubt], "basis": "predicted"}
+
+
 def _savings(gpu: GovernedGpu) -> Entry:
     if not gpu.is_trusted:
         return no_saving()
     saved_j, doubt_j, slowdown, compared = gpu.loop.meter.savings.totals()
+    if not gpu.recorder.energy.has_readings:
+        return {**no_saving(), "slowdown": slowdown, "savings_basis": "predicted", "saving": _share_saved(gpu)}
     return {
         "saved_j": saved_j,
         "saved_interval_j": [saved_j - doubt_j, saved_j + doubt_j],
@@ -187,6 +198,7 @@ def _gpu(gpu: GovernedGpu, now_s: float) -> Entry:
     return {
         "uuid": gpu.gpu.uuid,
         "name": gpu.gpu.name,
+        "vendor": gpu.gpu.vendor,
         "simulated": gpu.gpu.simulated,
         "controlled": gpu.is_controlled,
         "why_not": gpu.failure or gpu.standing_down or (None if gpu.is_controlled else gpu.refusal),

@@ -16,6 +16,7 @@ from clfreq.core.errors import ControlError
 Snapshot = Mapping[str, Any]
 # Writes the GPU's entry in the journal, or removes it for None. Raises ControlError, after which nothing may be set.
 SaveSnapshot = Callable[[Snapshot | None], None]
+ReadSnapshot = Callable[[str], Snapshot | None]  # the journal's entry for a UUID
 CoreRange = tuple[int, int]  # the lowest and the highest core clock, in MHz
 MEMORY_LAG_S = 0.42  # a GPU's memory utilisation shows a change after this long
 
@@ -32,10 +33,20 @@ class ErrorKind(str, Enum):
     DROPPED = "dropped"  # by the keeper, which has also hung up
 
 
+CHANGED_NOTHING = (ErrorKind.UNSUPPORTED, ErrorKind.PERMISSION, ErrorKind.INVALID)
+
+
 class GpuError(ControlError):
     def __init__(self, kind: ErrorKind, message: str) -> None:
         super().__init__(message)
         self.kind = kind
+
+
+class Overruled(GpuError):
+    """Someone else has changed the setting that a setter was using."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(ErrorKind.REFUSED, message)
 
 
 class Sample(NamedTuple):
@@ -62,6 +73,17 @@ class Capabilities:
     default_core_mhz: int | None  # at which the GPU may rest without having boosted
     why_unsettable: str | None = None  # where it is plain, without trying, that nobody can set its clocks
     needs_root: bool = True  # to set them
+    mend: str | None = None  # a command against ``why_unsettable``
+    may_set_here: bool | None = None  # whether this process may, where that shows without trying
+    sets_a_cap: bool = False  # rather than a clock, so that a busy GPU may run somewhat below what was set
+    core_is_nominal: bool = False  # the table's core clocks are in order, but are not those that the sensor shows
+    energy_moves_in_steps: bool = True  # ten times a second, and not all the time
+    power_covers: str | None = None  # where that is not the whole card and nothing else
+
+    def comparable(self, sample: Sample) -> Sample:
+        """Without the clocks that say nothing of what was set."""
+        core_mhz = None if self.core_is_nominal else sample.core_mhz
+        return Sample(core_mhz, sample.mem_mhz if len(self.table.cores) > 1 else None, sample.power_w)
 
 
 class Gpu(Protocol):
@@ -80,9 +102,15 @@ class Gpu(Protocol):
     @property
     def table(self) -> ClockTable: ...
 
+    def is_asleep(self) -> bool:
+        """Then its readings, capabilities and table would wake it. This does not."""
+
     def sample(self) -> Sample: ...
 
     def energy_j(self) -> float | None: ...
+
+    def load(self) -> float | None:
+        """The share of the time in which it is busy. It may take a moment to find out."""
 
     def memory_utilisation(self) -> float | None:
         """From 0 to 1."""
@@ -95,6 +123,9 @@ class Gpu(Protocol):
 
     def is_partitioned(self) -> bool:
         """Whether it is split into instances that share one clock."""
+
+    def service_rights(self) -> list[str]:
+        """The settings that the service's systemd unit needs for this GPU, beyond those that it is shipped with."""
 
     def setter(self, left_behind: Snapshot | None, save: SaveSnapshot, site_lock: CoreRange | None) -> Setter:
         """For the keeper alone. Sets nothing yet.
@@ -117,6 +148,9 @@ class Setter(Protocol):
     def memory_is_fixed(self) -> bool:
         """As far as trying has shown."""
 
+    def floor_mhz(self) -> int:
+        """The lowest core clock that the GPU's settings, as they were found, allow."""
+
     def ceiling(self) -> Clocks:
         """The highest core and memory clocks that the GPU's settings, as they were found, allow."""
 
@@ -127,6 +161,7 @@ class Setter(Protocol):
         """Sets listed clocks, or only the core clock where the memory clock turns out to be fixed.
 
         Without ``auto_boost``, a GPU that would rise above them by itself is kept from it until it is restored.
+        Raises Overruled, and sets nothing, if it finds a setting of someone else's in place of its own.
         """
 
     def restore(self) -> None:

@@ -69,12 +69,20 @@ class NvidiaGpu:
         mig_mode = self.nvml.query("GetMigMode")
         return bool(mig_mode and mig_mode[0])
 
+    def is_asleep(self) -> bool:
+        """Starting NVML has woken it."""
+        return False
+
     def sample(self) -> Sample:
         return self.nvml.sample()
 
     def energy_j(self) -> float | None:
         energy_mj = self.nvml.energy_mj()
         return None if energy_mj is None else energy_mj / 1e3
+
+    def load(self) -> float | None:
+        rates = self.nvml.query("GetUtilizationRates")
+        return None if rates is None else float(rates.gpu / 100)
 
     def memory_utilisation(self) -> float | None:
         """The share of the time in which device memory was read or written. It moves in whole percents, and lags."""
@@ -103,6 +111,9 @@ class NvidiaGpu:
         # It cannot say who is busy, so any that computes may be. A desktop is always there, and is no evidence.
         rates = self.nvml.query("GetUtilizationRates")
         return computing if rates is None or rates.gpu else []
+
+    def service_rights(self) -> list[str]:
+        return []
 
     def setter(self, left_behind: Snapshot | None, save: SaveSnapshot, site_lock: CoreRange | None) -> NvidiaSetter:
         return NvidiaSetter(self, self.nvml, left_behind, save, site_lock)

@@ -13,12 +13,11 @@ from functools import partial
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
-from clfreq.gpu.base import CoreRange, ErrorKind, Gpu, GpuError, SaveSnapshot, Snapshot
+from clfreq.gpu.base import CHANGED_NOTHING, CoreRange, ErrorKind, Gpu, GpuError, SaveSnapshot, Snapshot
 from clfreq.gpu.nvml import ARCHITECTURES, NvmlDevice
 
 WITHOUT_LOCKS = ("kepler", "maxwell", "pascal")
 _NOT_TO_BE_HAD = (ErrorKind.UNSUPPORTED, ErrorKind.PERMISSION)
-_CHANGED_NOTHING = (*_NOT_TO_BE_HAD, ErrorKind.INVALID)
 
 logger = logging.getLogger("clfreq")
 
@@ -87,6 +86,9 @@ class NvidiaSetter:
     def memory_is_fixed(self) -> bool:
         """Application clocks, which serve where there are no locks, always include the memory clock."""
         return self._can_lock and (self._gpu.capabilities.memory_is_fixed or not self._can_lock_memory)
+
+    def floor_mhz(self) -> int:
+        return 0
 
     def ceiling(self) -> Clocks:
         self._ceiling = self._ceiling or self._find_ceiling()
@@ -163,7 +165,7 @@ class NvidiaSetter:
         try:
             call()
         except GpuError as error:
-            if error.kind in _CHANGED_NOTHING:
+            if error.kind in CHANGED_NOTHING:
                 self._record(before)  # a needless reset would erase someone else's lock
             if error.kind not in _NOT_TO_BE_HAD or undo == before:
                 raise

@@ -10,6 +10,7 @@ from clfreq.gpu.matching import Device
 
 _NAME, _EXTENSIONS, _UUID, _PCI_BUS_INFO = 0x102B, 0x1030, 0x106A, 0x410F
 _NV_DOMAIN, _NV_BUS, _NV_SLOT = 0x400A, 0x4008, 0x4009
+_AMD_TOPOLOGY, _AMD_TOPOLOGY_IS_PCI = 0x4037, 1
 _ALL_TYPES = 0xFFFFFFFF
 _MOST = 256  # platforms, or devices on one
 
@@ -30,6 +31,9 @@ def identify(loader: ctypes.CDLL, device_id: int, index: int = 0) -> Device:
     elif b"cl_nv_device_attribute_query" in extensions and len(info := ask(_NV_BUS) + ask(_NV_SLOT)) == 8:
         domain, bus, slot = struct.unpack("3I", ask(_NV_DOMAIN)[:4].ljust(4, b"\0") + info)
         address = domain, bus, slot >> 3  # the slot's low bits are the function
+    elif b"cl_amd_device_attribute_query" in extensions and len(info := ask(_AMD_TOPOLOGY)) == 24:
+        kind, bus, slot = struct.unpack("I17x2Bx", info)
+        address = (0, bus, slot) if kind == _AMD_TOPOLOGY_IS_PCI else None  # it names no domain
     pci = "{:04x}:{:02x}:{:02x}".format(*address) if address else None
     return Device(ask(_NAME).rstrip(b"\0").decode(errors="replace"), uuid or None, pci, index)
 

@@ -40,7 +40,8 @@ class ClockControl:
         if rules.site_lock:
             high_core_mhz = min(high_core_mhz, rules.site_lock[1])
         low_mem_mhz = ceiling.mem_mhz if self._setter.memory_is_fixed else min(rules.min_mem_mhz, ceiling.mem_mhz)
-        return Clocks(rules.min_core_mhz, low_mem_mhz), Clocks(high_core_mhz, ceiling.mem_mhz)
+        low_core_mhz = max(rules.min_core_mhz, self._setter.floor_mhz())
+        return Clocks(low_core_mhz, low_mem_mhz), Clocks(high_core_mhz, ceiling.mem_mhz)
 
     def apply(self, clocks: Clocks, auto_boost: bool = True) -> None:
         before = self.clocks

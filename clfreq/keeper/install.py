@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clfreq.core.errors import ControlError, InputError
+from clfreq.gpu import open_gpus
 from clfreq.keeper import site
 from clfreq.keeper.state_folder import is_guarded
 from clfreq.system.files import write_atomically
@@ -21,6 +22,7 @@ PACKAGE = Path(__file__).parent.parent
 COPY = Path("usr/local/libexec/clfreq")
 UNIT = Path("etc/systemd/system/clfreq.service")
 WANTED = UNIT.parent / "multi-user.target.wants" / UNIT.name
+RIGHTS = UNIT.with_suffix(".service.d") / "cards.conf"
 CONFIG = site.DEFAULT_PATH.relative_to("/")
 # All that runs as root. The cffi extension stays out: it is built for another Python, and a setter takes milliseconds.
 _MODULES = (
@@ -104,6 +106,26 @@ def _copy_keeper(folder: Path, python: Path) -> None:
     subprocess.run([python, "-IS", "-m", "compileall", "-q", folder], capture_output=True)
 
 
+def _grant_rights(root: Path, rules: site.SiteRules) -> None:
+    """For those of this machine's GPUs that are to be served, and for which the unit as it is shipped does not do."""
+    settings: list[str] = []
+    with contextlib.suppress(ControlError):
+        settings = sorted({line for gpu in open_gpus() if rules.serves(gpu) for line in gpu.service_rights()})
+    of_unit = [line for line in settings if line.startswith(("Wants=", "After="))]
+    lines = ["# Written by `clfreq serve --install`. Run that again after adding or moving a card.", "[Unit]", *of_unit]
+    lines += ["[Service]", *(line for line in settings if line not in of_unit), ""]
+    if settings:
+        _write(root / RIGHTS, "\n".join(lines).encode())
+    else:
+        _revoke_rights(root)
+
+
+def _revoke_rights(root: Path) -> None:
+    (root / RIGHTS).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # the site may have files of its own there
+        (root / RIGHTS).parent.rmdir()
+
+
 def _systemctl(root: Path, *arguments: str) -> bool:
     """False where this is not the running system, or systemd does not run it."""
     if root != Path("/") or not os.path.isdir("/run/systemd/system"):
@@ -120,7 +142,7 @@ def _changing(root: Path) -> Iterator[None]:
         raise ControlError("only root can install or remove the service: use sudo")
     if not root.is_dir():
         raise InputError(f"{root} is not a folder")
-    for path in (root, root / COPY, root / WANTED.parent, root / UNIT, root / CONFIG):
+    for path in (root, root / COPY, root / WANTED.parent, root / UNIT, root / RIGHTS, root / CONFIG):
         existing = next(step for step in (path, *path.parents) if os.path.lexists(step))
         if weak := weak_link(existing):
             raise ControlError(f"a user other than root can change {weak}, so the service cannot be kept there")
@@ -134,8 +156,8 @@ def _changing(root: Path) -> Iterator[None]:
 def install(root: Path, config: Path | None) -> bool:
     """Also upgrades, and then keeps the site's configuration unless one is given. True if the service was started."""
     with _changing(root):
-        if config or (root / CONFIG).exists():
-            site.read_site(config or root / CONFIG)
+        has_rules = config or (root / CONFIG).exists()
+        rules = site.read_site(config or root / CONFIG) if has_rules else site.SiteRules()
         draft = (root / COPY).with_suffix(".new")
         shutil.rmtree(draft, ignore_errors=True)
         _copy_keeper(draft, _find_python())
@@ -145,6 +167,7 @@ def install(root: Path, config: Path | None) -> bool:
         shutil.rmtree(root / COPY, ignore_errors=True)
         draft.rename(root / COPY)
         _write(root / UNIT, (PACKAGE / "keeper" / UNIT.name).read_bytes())
+        _grant_rights(root, rules)
         (root / WANTED).parent.mkdir(exist_ok=True)
         (root / WANTED).unlink(missing_ok=True)
         (root / WANTED).symlink_to("/" / UNIT)
@@ -164,6 +187,7 @@ def uninstall(root: Path) -> bool:
         _stop(root)
         for path in (root / WANTED, root / UNIT):
             path.unlink(missing_ok=True)
+        _revoke_rights(root)
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(root / COPY)
         with contextlib.suppress(FileNotFoundError):

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
-from functools import cache
-from pathlib import Path
 
 from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu import Snapshot
 from clfreq.keeper.state_folder import StateFolder
 from clfreq.system.files import MB, check_format, read_json
+from clfreq.system.folders import boot_id
 
 FORMAT = 1
 _OWN_FIELDS = ("format", "boot_id", "uuid")  # the snapshot's fields stand beside these
-
-
-@cache
-def _boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def _file_name(uuid: str) -> str:
@@ -49,7 +44,7 @@ class Journal:
             if snapshot is None:
                 self._folder.remove(name)
             else:
-                entry = {"format": FORMAT, "boot_id": _boot_id(), "uuid": uuid, **snapshot}
+                entry = {"format": FORMAT, "boot_id": boot_id(), "uuid": uuid, **snapshot}
                 self._replace(name, json.dumps(entry).encode())
         except OSError as error:
             raise ControlError(f"cannot write the journal in {self._folder.name}: {error.strerror}") from None
@@ -72,8 +67,15 @@ class Journal:
             if isinstance(entry["format"], int) and entry["format"] > FORMAT:
                 raise ControlError(f"a newer clfreq wrote the journal in {self._folder.name}: run its `clfreq reset`")
             check_format(entry["format"], FORMAT, path)
-            if entry["boot_id"] != _boot_id():
+            if entry["boot_id"] != boot_id():
                 return None
         except (InputError, KeyError, ValueError):
             return {} if path.exists() else None
         return {name: value for name, value in entry.items() if name not in _OWN_FIELDS}
+
+
+def look_up(uuid: str) -> Snapshot | None:
+    """For anyone but the keeper. None also where the journal cannot be read."""
+    with contextlib.suppress(ControlError, OSError), contextlib.closing(StateFolder.open()) as folder:
+        return Journal(folder).read(uuid)
+    return None

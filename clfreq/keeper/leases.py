@@ -12,7 +12,7 @@ from itertools import islice
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.errors import ControlError
-from clfreq.gpu import ErrorKind, Gpu, GpuError
+from clfreq.gpu import ErrorKind, Gpu, GpuError, Overruled
 from clfreq.keeper.callers import Caller, Proof, first_stranger
 from clfreq.keeper.control import ClockControl
 from clfreq.keeper.journal import Journal
@@ -49,6 +49,7 @@ class Leases:
         self._rules = rules
         self._admitted: set[Client] = set()
         self._held: dict[Client, HeldLease] = {}
+        self._overruled: dict[Client, str] = {}  # why each gets no further lease
         self._standing_down: str | None = None
         self._looked_for_strangers_s = -math.inf
         self._why_stuck: str | None = None  # the cause, while restoring fails
@@ -83,6 +84,7 @@ class Leases:
     def dismiss(self, client: Client) -> None:
         """Its connection has ended."""
         self._admitted.discard(client)
+        self._overruled.pop(client, None)
         self._give_back(client)
 
     def check(self) -> None:
@@ -101,7 +103,7 @@ class Leases:
     def _admit(self, client: Client, proof: Proof | None) -> None:
         """Raises unless this client may lease the GPU."""
         gpu, rules, caller = self.gpu, self._rules, client.caller
-        if not rules.serves(gpu.uuid):
+        if not rules.serves(gpu):
             raise ControlError(f"this site does not let clfreq control {gpu.uuid}")
         if caller.uid != 0 and rules.group is not None and rules.group not in caller.groups:
             raise ControlError(f"user {caller.uid} is not in the group that may set clocks here")
@@ -131,6 +133,8 @@ class Leases:
             raise ControlError(f"the clocks {clocks} MHz are outside this GPU's bounds, {low} to {high}")
 
     def _take(self, client: Client, request: wire.Lease) -> None:
+        if why := self._overruled.get(client):
+            raise Overruled(why)
         if request.clocks:
             self._check_wish(request.clocks)
         before = self._held.get(client)
@@ -179,9 +183,16 @@ class Leases:
         if self._held and time.monotonic() - self._looked_for_strangers_s >= CHECK_EVERY_S:
             self._look_for_strangers()
         if fastest := self._fastest():
-            self._control.apply(fastest, all(lease.auto_boost for lease in self._held.values()))
+            self._apply(fastest)
         elif not self._control.is_as_found:
             self._control.restore()
+
+    def _apply(self, clocks: Clocks) -> None:
+        try:
+            self._control.apply(clocks, all(lease.auto_boost for lease in self._held.values()))
+        except Overruled as error:  # or the next renewal would lower the GPU again, under its owner's hands
+            self._overruled |= dict.fromkeys(self._admitted, str(error))
+            raise
 
     def _look_for_strangers(self) -> None:
         gpu = self.gpu

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from clfreq.core.errors import ControlError
-from clfreq.gpu import close_gpus, open_gpus
+from clfreq.gpu import Gpu, close_gpus, open_gpus
 from clfreq.keeper.gpu_thread import GpuThread
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.leases import Leases
@@ -45,6 +45,10 @@ class ServedGpus:
         """Whether none has a lease or anything to undo."""
         return not any(thread.leases.needs_checks for thread in self._threads.values())
 
+    def opened(self) -> list[Gpu]:
+        """For their identities alone, since each belongs to its thread."""
+        return [thread.leases.gpu for thread in self._threads.values()]
+
     def status(self) -> dict[str, wire.GpuStatus]:
         known = {uuid: thread.leases.status for uuid, thread in self._threads.items()}
         return dict.fromkeys(self._uuids, wire.GpuStatus()) | known
@@ -70,7 +74,7 @@ class ServedGpus:
 
     def _start_threads(self) -> None:
         self._why_unusable = {}
-        for gpu in open_gpus():
+        for gpu in open_gpus(self._journal.read):
             try:
                 self._threads[gpu.uuid] = GpuThread(Leases(gpu, self._journal, self._rules), self._on_crash)
             except ControlError as error:

@@ -323,8 +323,9 @@ def main() -> None:
     folder_fd, listener_fd = map(int, sys.argv[1:])
     folder = StateFolder(folder_fd)
     with contextlib.closing(Keeper(folder, site.from_environment(), is_service=False)) as keeper:
-        if chosen := os.environ.get("CLFREQ_STATE_DIR"):  # simulated GPUs live there, and may be opened later
-            os.environ["CLFREQ_STATE_DIR"] = os.path.abspath(chosen)
+        for name in ("CLFREQ_STATE_DIR", "CLFREQ_SYSFS"):  # simulated GPUs live there, and may be opened later
+            if chosen := os.environ.get(name):
+                os.environ[name] = os.path.abspath(chosen)
         os.chdir("/")  # it may outlive the job, whose folder must not stay busy
         logger.info("serving %s in %s", ", ".join(keeper.gpus) or "no GPU", folder.name)
         keeper.serve(socket.socket(fileno=listener_fd))

@@ -7,6 +7,7 @@ import logging
 import os
 
 from clfreq.core.errors import ControlError
+from clfreq.gpu import is_named
 from clfreq.keeper.client import KeeperClient
 from clfreq.keeper.server import Keeper
 from clfreq.keeper.site import SiteRules
@@ -48,12 +49,14 @@ def serve(rules: SiteRules) -> None:
     with contextlib.closing(Keeper(folder, rules, is_service=True)) as keeper:
         if not keeper.gpus:
             raise ControlError("there is no GPU that can be served")
-        for uuid in sorted((rules.gpus or frozenset()) - {uuid.lower() for uuid in keeper.gpus}):
-            logger.warning("the configuration names %s, which the driver does not list", uuid)
+        gpus = keeper.gpus.opened()
+        for name in sorted(rules.gpus or ()):
+            if not any(is_named(gpu, name) for gpu in gpus):
+                logger.warning("the configuration names %s, which the driver does not list", name)
         with folder.listen(0o666) as listener:
             _mark_as_service(folder)
             users = "every user" if rules.group is None else f"group {rules.group}"
-            served = ", ".join(filter(rules.serves, keeper.gpus))
+            served = ", ".join(gpu.uuid for gpu in gpus if rules.serves(gpu))
             logger.info("serving %s to %s in %s", served or "no GPU", users, folder.name)
             keeper.serve(listener)
     folder.remove(SERVICE_MARK)  # after a crash it stays, and leads users to the journal

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from clfreq.core.errors import InputError
+from clfreq.gpu import Gpu, is_named
+from clfreq.gpu.matching import pci_address
 from clfreq.system.files import MB, read_bytes
 
 DEFAULT_PATH = Path("/etc/clfreq.conf")
@@ -20,15 +22,15 @@ DEFAULT_PATH = Path("/etc/clfreq.conf")
 @dataclass(frozen=True)
 class SiteRules:
     group: int | None = None  # None allows every user
-    gpus: frozenset[str] | None = None  # UUIDs in lower case; None allows all
+    gpus: frozenset[str] | None = None  # UUIDs and PCI addresses, in lower case; None allows all
     min_core_mhz: int = 0
     max_core_mhz: int = 100_000
     min_mem_mhz: int = 0
     requests_per_second: int = 500  # for each connection
     site_lock: tuple[int, int] | None = None
 
-    def serves(self, uuid: str) -> bool:
-        return self.gpus is None or uuid.lower() in self.gpus
+    def serves(self, gpu: Gpu) -> bool:
+        return self.gpus is None or any(is_named(gpu, name) for name in self.gpus)
 
 
 def _number(text: str) -> int:
@@ -52,10 +54,12 @@ def _group(text: str) -> int:
 
 
 def _gpus(text: str) -> frozenset[str] | None:
-    uuids = frozenset(re.findall(r"[^\s,;\"']+", text.lower()))
-    if not uuids or (uuids != {"all"} and not all(re.fullmatch(r"gpu-[\w-]+", uuid) for uuid in uuids)):
-        raise ValueError("is neither `all` nor a list of UUIDs, which start with GPU-")
-    return None if uuids == {"all"} else uuids
+    names = frozenset(re.findall(r"[^\s,;\"']+", text.lower()))
+    if names == {"all"}:
+        return None
+    if not names or not all(re.fullmatch(r"gpu-[\w-]+", name) or pci_address(name) for name in names):
+        raise ValueError("is neither `all` nor a list of UUIDs, which start with GPU-, and PCI addresses")
+    return names
 
 
 _PARSERS = {"group": _group, "gpus": _gpus, "site_lock": _lock} | dict.fromkeys(

@@ -12,7 +12,7 @@ from clfreq.gpu.catalog import plain_name
 from clfreq.model import default, paper, store
 from clfreq.model.curve import Curve
 from clfreq.model.evidence import Evidence
-from clfreq.system.folders import cache_dir, simulated_gpus
+from clfreq.system.folders import cache_dir, is_simulated
 
 KINDS = (default.KIND, paper.KIND)
 
@@ -59,7 +59,7 @@ def find(table: ClockTable, choice: str | Path = "default") -> Model:
 
 def fitted(table: ClockTable, kind: str = default.KIND) -> Path | None:
     """The file of the model that was fitted for this GPU, if there is one."""
-    paths = [fitted_path(table.name, kind, simulated=True)] if simulated_gpus() else []
+    paths = [fitted_path(table.name, kind, simulated=True)] if is_simulated() else []
     return next((path for path in (*paths, fitted_path(table.name, kind)) if os.path.exists(path)), None)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
+from clfreq.core.clocks import Clocks
 from clfreq.reports import words
 from clfreq.reports.words import Entry
 
@@ -78,7 +79,7 @@ def timeline(gpu: Entry) -> Entry:
 
 def pareto(kernel: Entry, simulated: bool) -> Entry:
     def trace(name: str, rows: Sequence[Any], marker: Entry, **more: object) -> Entry:
-        x, y, text = [row[2] for row in rows], [row[3] for row in rows], [f"{row[0]}/{row[1]} MHz" for row in rows]
+        x, y, text = [row[2] for row in rows], [row[3] for row in rows], [f"{Clocks(*row[:2])} MHz" for row in rows]
         hover = "%{text}<br>speed %{x:.1%}, energy %{y:.1%}"
         look = {"mode": "markers", "marker": marker, "hovertemplate": hover}
         return {"name": name, "x": x, "y": y, "text": text, **look, **more}

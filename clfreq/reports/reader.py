@@ -98,6 +98,8 @@ class Window(_WindowExtras):
 
 
 class _GpuExtras(Window, total=False):
+    vendor: str
+    saving: Saving
     why_not: str | None
     restored: bool
     matched_by: str

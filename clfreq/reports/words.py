@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
+from clfreq.core.clocks import Clocks
 from clfreq.core.errors import printable
 
 Entry = dict[str, Any]
@@ -60,7 +62,7 @@ def percent(share: float | None, style: str = ".0f") -> str:
 
 
 def clocks(pair: Entry | None) -> str:
-    return f"{pair['core_mhz']}/{pair['mem_mhz']}" if pair else NONE
+    return str(Clocks(pair["core_mhz"], pair["mem_mhz"])) if pair else NONE
 
 
 def is_simulated(report: Entry) -> bool:
@@ -124,6 +126,15 @@ def _is_compared(report: Entry) -> bool:
     return _bases(report) <= {"measured", NO_BASIS}
 
 
+def _share_saved(gpus: Sequence[Entry]) -> Figure:
+    """Without a reading of energy, there is at most a prediction."""
+    if not (savings := [gpu["saving"] for gpu in gpus if "saving" in gpu]):
+        return Figure("Energy saved", "unknown", "no reading from a GPU", "")
+    share = fmean(saving["share"] for saving in savings)
+    low, high = (fmean(saving["interval"][end] for saving in savings) for end in (0, 1))
+    return Figure("Energy saved", percent(share), f"{percent(low)} to {percent(high)}", "predicted")
+
+
 def headline(report: Entry) -> list[Figure]:
     """Energy used, energy saved and slowdown."""
     energy, gpus = used(report["gpus"]), [gpu for gpu in report["gpus"] if "saved_j" in gpu]
@@ -139,7 +150,7 @@ def headline(report: Entry) -> list[Figure]:
     limit = ["of the slowest GPU"] * (len(gpus) > 1) + ([] if cap is None else [f"limit {100 * cap:g}%"])
     slowdown = Figure("Slowdown", percent(max(gpu.get("slowdown", 0) for gpu in gpus), ".1f"), ", ".join(limit), basis)
     if not (used_j := sum(gpu["energy_j"] or 0 for gpu in gpus)):
-        return [energy, Figure("Energy saved", "unknown", "no reading from a GPU", ""), slowdown]
+        return [energy, _share_saved(gpus), slowdown]
     saved_j = sum(gpu["saved_j"] for gpu in gpus)
     low_j, high_j = (sum(gpu.get("saved_interval_j", [gpu["saved_j"]] * 2)[end] for gpu in gpus) for end in (0, 1))
     share = f", {percent(saved_j / (used_j + saved_j))}" if used_j + saved_j > 0 else ""

@@ -2,6 +2,8 @@
 
 import os
 import re
+import zlib
+from functools import cache
 from pathlib import Path
 
 SYSTEM_STATE_DIR = Path("/run/clfreq")
@@ -35,10 +37,27 @@ def simulated_gpus() -> str | None:
     return names or "?" if scheme == "sim" else None
 
 
+def simulated_cards() -> Path | None:
+    """The folder that stands in for ``/sys/class/drm``."""
+    given = os.environ.get("CLFREQ_SYSFS", "").strip()
+    return Path(os.path.realpath(given)) if given else None
+
+
+def is_simulated() -> bool:
+    return bool(simulated_gpus() or simulated_cards())
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def state_dir() -> Path:
     """The journal and the keeper's socket. Simulated GPUs have a folder, and so a keeper, of their own."""
-    names = simulated_gpus()
+    names, cards = simulated_gpus(), simulated_cards()
     below = "sim-" + re.sub(r"[^\w,-]", "_", names)[:200] if names else ""
+    if cards:
+        below = f"{below or 'sim'}-cards-{zlib.crc32(bytes(cards)):08x}"
     if given := os.environ.get("CLFREQ_STATE_DIR"):
         return Path(given, below).absolute()
     as_root = os.geteuid() == 0 and os.access(SYSTEM_STATE_DIR.parent, os.W_OK)

@@ -4,7 +4,9 @@ import zlib
 from collections.abc import Mapping
 
 VARIABLE = "_CLFREQ_JOB"
-_READ_ONCE = tuple(f"CLFREQ_{name}" for name in "NVML GPU REPORT CLANG CACHE_DIR STATE_DIR LOOKAHEAD LOG TRACE".split())
+_READ_ONCE = [
+    f"CLFREQ_{name}" for name in "NVML SYSFS GPU REPORT CLANG CACHE_DIR STATE_DIR LOOKAHEAD LOG TRACE".split()
+]
 
 
 def _signature(env: Mapping[str, str]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu, Sample, match, open_gpus, readback
+from clfreq.keeper import journal
 from clfreq.keeper.client import Grant, KeeperClient, is_in_journal, unrestored
 from clfreq.keeper.stock_memory import UNDER_LOAD_FROM, StockMemory
 from clfreq.training.calibration_bench import POLL_S, Bench, Repeater, devices, identify
@@ -22,6 +23,7 @@ from clfreq.training.paper import SAMPLED_PAIRS, sample_pairs
 from clfreq.training.sweeps import Measurement
 
 CLOCK_TOLERANCE = 0.01
+BELOW_A_CAP = 0.1  # firmware keeps this far from a highest clock, as it sees fit
 REACH_S, SETTLE_S = 0.6, 0.05  # the most that a new clock takes to show, and the power's time after that
 WARM_UP_S = 1.0  # before stock is read
 STILL_S = 1.0  # an energy counter that stays still for so long is no counter
@@ -41,7 +43,7 @@ Progress = Callable[[str, int, int], None]  # a case's name, the measurements do
 
 def find_gpu() -> tuple[Any, Gpu]:
     """An OpenCL device and its GPU: the one that ``CLFREQ_GPU`` names, else the first."""
-    gpus, found, forced = open_gpus(), devices(), os.environ.get("CLFREQ_GPU")
+    gpus, found, forced = open_gpus(journal.look_up), devices(), os.environ.get("CLFREQ_GPU")
     if not found:
         raise ControlError("there is no OpenCL device")
     wanted = match(identify(found[0]), gpus, forced)[0] if forced else None
@@ -53,11 +55,16 @@ def find_gpu() -> tuple[Any, Gpu]:
     return found[0], wanted or match(identify(found[0]), gpus)[0]
 
 
-def _reached(samples: Sequence[Sample], clocks: Clocks, stock: Clocks) -> bool:
+def _sample(gpu: Gpu) -> Sample:
+    return gpu.capabilities.comparable(gpu.sample())
+
+
+def _reached(gpu: Gpu, samples: Sequence[Sample], clocks: Clocks, stock: Clocks) -> bool:
     """A clock that cannot be read back is taken on trust. Stock's memory clock may run below any that is listed."""
     core, memory = (statistics.fmean(sample[i] or clocks[i] for sample in samples) / clocks[i] for i in (0, 1))
     least_memory = UNDER_LOAD_FROM if clocks.mem_mhz == stock.mem_mhz else 1 - CLOCK_TOLERANCE
-    return abs(core - 1) <= CLOCK_TOLERANCE and least_memory <= memory <= 1 + CLOCK_TOLERANCE
+    below, above = (BELOW_A_CAP, readback.CORE_ROUNDING) if gpu.capabilities.sets_a_cap else (CLOCK_TOLERANCE,) * 2
+    return -below <= core - 1 <= above and least_memory <= memory <= 1 + CLOCK_TOLERANCE
 
 
 def _mean_w(samples: Sequence[Sample]) -> float | None:
@@ -71,7 +78,7 @@ def _watch(gpu: Gpu, repeater: Repeater, window_s: float) -> tuple[float, list[S
     while True:
         time.sleep(POLL_S)
         repeater.feed()
-        samples.append(gpu.sample())
+        samples.append(_sample(gpu))
         energy_j, now_s = gpu.energy_j(), time.monotonic()
         if energy_j is not None and last_j is not None and energy_j > last_j:
             steps.append((now_s, energy_j))
@@ -116,8 +123,8 @@ class _Sweeper:
     def find_stock(self, repeater: Repeater) -> Clocks:
         """What the busy GPU reaches by itself."""
         repeater.run(WARM_UP_S)
-        table, sample = self._gpu.table, self._gpu.sample()
-        return table.nearest(sample.core_mhz or table.stock.core_mhz, sample.mem_mhz)
+        table, sample = self._gpu.table, _sample(self._gpu)
+        return table.nearest(sample.core_mhz or min(table.stock, self._grant.high).core_mhz, sample.mem_mhz)
 
     def pairs(self, stock: Clocks) -> list[Clocks]:
         """Stock, and then the fastest first."""
@@ -138,10 +145,10 @@ class _Sweeper:
         if self._grant.clocks != clocks and not is_stock:
             return None
         end_s = time.monotonic() + REACH_S
-        while not (reached := _reached([gpu.sample()], clocks, stock)) and time.monotonic() < end_s:
+        while not (reached := _reached(gpu, [_sample(gpu)], clocks, stock)) and time.monotonic() < end_s:
             repeater.run(0)
         if not reached and not is_stock:
-            core_mhz = gpu.sample().core_mhz
+            core_mhz = _sample(gpu).core_mhz
             _alone(self._keeper.open(gpu))
             if readback.stays_above(core_mhz, clocks.core_mhz, stock.core_mhz, readback.CORE_ROUNDING):
                 raise ControlError(readback.ignored(gpu.name, "core", core_mhz, clocks.core_mhz))
@@ -152,7 +159,7 @@ class _Sweeper:
         while not (time_ms := repeater.lap_ms()):
             repeater.run(0)
         _alone(self._keeper.open(gpu))
-        is_held = is_stock or _reached(samples, clocks, stock)
+        is_held = is_stock or _reached(gpu, samples, clocks, stock)
         return Measurement(clocks, time_ms, time_ms * power_w) if is_held else None
 
 

@@ -54,6 +54,17 @@ static void add_address(const opencl *cl, handle device, const char *extensions,
                 !cl->clGetDeviceInfo(device, CL_DEVICE_PCI_SLOT_NV, 4, &pci[2], NULL);
         pci[2] >>= 3; /* the slot's low bits are the function */
     }
+    if (!known && strstr(extensions, "cl_amd_device_attribute_query")) {
+        struct {
+            unsigned type;
+            unsigned char unused[17], bus, device, function;
+        } topology = {0};
+        known = !cl->clGetDeviceInfo(device, CL_DEVICE_TOPOLOGY_AMD, sizeof topology, &topology, NULL) &&
+                topology.type == CL_DEVICE_TOPOLOGY_TYPE_PCIE_AMD;
+        pci[0] = 0; /* it names no domain */
+        pci[1] = topology.bus;
+        pci[2] = topology.device;
+    }
     if (known) text_print(message, ",\"pci\":\"%04x:%02x:%02x\"", pci[0], pci[1], pci[2]);
 }
 

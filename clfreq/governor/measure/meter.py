@@ -38,9 +38,9 @@ class Running(NamedTuple):
 
 
 class Meter:
-    def __init__(self, space: ClockSpace) -> None:
+    def __init__(self, space: ClockSpace, counter: Counter) -> None:
         self.space = space
-        self.timeline, self.counter = Timeline(), Counter()
+        self.timeline, self.counter = Timeline(), counter
         self._gpu = GpuState(space, self.timeline, Power())
         self._ledger = Ledger(self._gpu)
         self.history, self.savings = self._ledger.history, self._ledger.savings

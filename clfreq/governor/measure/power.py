@@ -1,4 +1,4 @@
-"""From an energy counter that moves ten times a second to the power of each workload at each setting."""
+"""From an energy counter to the power of each workload at each setting."""
 
 from __future__ import annotations
 
@@ -54,8 +54,8 @@ class Search(NamedTuple):
     energy_j: float
 
 
-class Counter:
-    """Says when to read the counter, which costs 3 ms, and at what time the value that was read stood."""
+class SteppingCounter:
+    """Says when to read a counter that moves ten times a second, which costs 3 ms, and when that value stood."""
 
     def __init__(self) -> None:
         self.read_at_s = -math.inf
@@ -102,6 +102,28 @@ class Counter:
             if self._moved_s is not None:  # it has hardly drifted, so the old moment serves until the next search
                 self._moved_s += (now_s - self._moved_s) // PERIOD_S * PERIOD_S
                 self.read_at_s = now_s
+
+
+class FlowingCounter:
+    """The same, for one whose value is that of the moment at which it is read."""
+
+    is_searching = False
+
+    def __init__(self) -> None:
+        self.read_at_s = -math.inf
+        self._last: tuple[float, float] | None = None
+
+    def reading(self, now_s: float, energy_j: float, periods: int) -> Window | None:
+        self.read_at_s = now_s + periods * PERIOD_S
+        last, self._last = self._last, (now_s, energy_j)
+        return Window(last[0], now_s, energy_j - last[1]) if last and now_s > last[0] and energy_j > last[1] else None
+
+    def hurry(self, now_s: float) -> None:
+        if self._last:
+            self.read_at_s = min(self.read_at_s, self._last[0] + PERIOD_S)
+
+
+Counter = SteppingCounter | FlowingCounter
 
 
 class Stay(NamedTuple):
