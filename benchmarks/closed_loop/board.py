@@ -8,6 +8,7 @@ import math
 import os
 import time
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import pyopencl as cl
@@ -51,18 +52,50 @@ def cycles_per_second() -> float:
     return (last - first) / (last_s - first_s)
 
 
-class Board:
-    """Call ``tick`` every few milliseconds while the program runs."""
+class Wiring(Protocol):
+    """How the board reaches a simulated GPU."""
 
-    def __init__(self, plan: Plan, simulation: Simulation, path: Path) -> None:
-        self._plan, self._world, self._gpu = plan, plan.program.world, simulation.gpus[0]
-        self._apps = list(dict.fromkeys(launch.call.app for launch in plan.launches))
-        self._memory = np.memmap(path, np.dtype([*HEADER, ("launches", LAUNCH, len(plan.launches))]), "w+", shape=1)[0]
-        self._fill()
+    path: Path  # of a file whose first two words are the core and memory clocks under load
+
+    def clocks(self) -> tuple[int, int]: ...
+
+    def is_locked(self) -> bool:
+        """So that it keeps its clocks while idle."""
+
+    def draw(self, power_w: float, is_working: bool) -> None: ...
+
+    def show_memory_utilisation(self, share: float) -> None: ...
+
+
+class NvmlWiring:
+    def __init__(self, simulation: Simulation) -> None:
+        self.path, self._gpu = simulation.path, simulation.gpus[0]
         os.environ["_CLFREQ_SIMULATION"] = str(simulation.path)
         self._nvml = ctypes.CDLL(str(LIBRARY))
         if self._nvml.nvmlInit_v2():
             raise OSError(f"the simulated NVML cannot open {simulation.path}")
+
+    def clocks(self) -> tuple[int, int]:
+        return self._gpu.core_mhz, self._gpu.mem_mhz
+
+    def is_locked(self) -> bool:
+        return bool(self._gpu.lock_high_mhz)
+
+    def draw(self, power_w: float, is_working: bool) -> None:
+        self._nvml.clfreqSimulatedDraw(0, ctypes.c_double(power_w))
+
+    def show_memory_utilisation(self, share: float) -> None:
+        self._gpu.memory_utilisation_percent = round(100 * share)
+
+
+class Board:
+    """Call ``tick`` every few milliseconds while the program runs."""
+
+    def __init__(self, plan: Plan, gpu: Wiring, path: Path) -> None:
+        self._plan, self._world, self._gpu = plan, plan.program.world, gpu
+        self._apps = list(dict.fromkeys(launch.call.app for launch in plan.launches))
+        self._memory = np.memmap(path, np.dtype([*HEADER, ("launches", LAUNCH, len(plan.launches))]), "w+", shape=1)[0]
+        self._fill()
         # From the first launch to the last one so far.
         self.energy_j = self.idle_j = self.idle_s = 0.0
         self._power_w = self._utilisation = self._traffic_s = 0.0
@@ -90,19 +123,19 @@ class Board:
         self._count(now_s - self._ticked_s)
         self._ticked_s = now_s
         if now_s - self._refreshed_s >= UTILISATION_S:
-            self._gpu.memory_utilisation_percent = round(100 * self._traffic_s / (now_s - self._refreshed_s))
+            self._gpu.show_memory_utilisation(self._traffic_s / (now_s - self._refreshed_s))
             self._traffic_s, self._refreshed_s = 0.0, now_s
         apps = [self._apps[int(number) - 1] for number in self._memory["running"].tolist() if number]
         self._was_working = bool(apps)
         self._worked_s = now_s if apps else self._worked_s
-        pair = self._nearest(self._gpu.core_mhz, self._gpu.mem_mhz)
-        is_locked = self._gpu.lock_high_mhz or pair != self._world.stock
+        pair = self._nearest(*self._gpu.clocks())
+        is_locked = self._gpu.is_locked() or pair != self._world.stock
         is_asleep = not is_locked and now_s - self._worked_s > SLEEP_AFTER_S
         idle_w = min(self._world.idle_w) if is_asleep else self._world.idle_w[pair]
         sharers = self._plan.queue_count if self._plan.bursts[0].side_by_side else len(apps)
         self._power_w = idle_w + sum((app.energy_j[pair] / app.time_s[pair] - idle_w) / sharers for app in apps)
         self._utilisation = sum(app.memory_utilisation / app.time_s[pair] / sharers for app in apps)
-        self._nvml.clfreqSimulatedDraw(0, ctypes.c_double(self._power_w))
+        self._gpu.draw(self._power_w, bool(apps))
 
     def _count(self, seconds: float) -> None:
         self._traffic_s += seconds * self._utilisation

@@ -17,7 +17,7 @@ from clfreq.gpu.simulated import SimulatedGpu, Simulation
 from clfreq.model import default, library
 from clfreq.system.folders import simulated_gpus, state_dir
 from closed_loop.accounts import LiveRun
-from closed_loop.board import Board
+from closed_loop.board import Board, NvmlWiring, Wiring
 from closed_loop.plan import Plan
 
 HERE = Path(__file__).parent
@@ -50,14 +50,14 @@ def install(world: World) -> SimulatedGpu:
     return gpu
 
 
-def run(command: list[str], program: Program, policy: str | None, scratch: Path) -> LiveRun:
-    """With no policy, the program runs without clfreq. Its world must have been installed."""
-    plan, simulation = Plan(program), _simulation()
+def run(command: list[str], program: Program, policy: str | None, scratch: Path, gpu: Wiring | None = None) -> LiveRun:
+    """With no policy, the program runs without clfreq. With no GPU, its world must have been installed in NVML."""
+    plan, gpu = Plan(program), gpu or NvmlWiring(_simulation())
     source, board_file, plan_file, report = (scratch / name for name in ("kernels.cl", "board", "plan", "report.json"))
     source.write_text(plan.source())
     plan_file.write_text("\n".join(plan.lines()) + "\n")
-    board = Board(plan, simulation, board_file)
-    arguments = source, simulation.path, board_file, plan_file, plan.queue_count, len(plan.kernels)
+    board = Board(plan, gpu, board_file)
+    arguments = source, gpu.path, board_file, plan_file, plan.queue_count, len(plan.kernels)
     command = [*command, *map(str, arguments)]
     if policy:
         options = "--no-summary", "--policy", policy, "--report", str(report)
