@@ -48,6 +48,12 @@ class Saving(TypedDict):
     basis: str
 
 
+class Forecast(TypedDict):
+    saving: Number
+    interval: Interval
+    slowdown: Number
+
+
 class Decision(TypedDict, total=False):
     gpu: str | None
     choice: Clocks | None
@@ -91,6 +97,7 @@ class _WindowExtras(TypedDict, total=False):
     saved_interval_j: Interval
     slowdown: Number
     savings_basis: str
+    forecast: dict[str, Forecast]
 
 
 class Window(_WindowExtras):
@@ -125,6 +132,8 @@ class Rank(TypedDict):
 
 class _JobExtras(TypedDict, total=False):
     clfreq: str
+    command: list[str]
+    user: str
     max_slowdown: Amount | None
     switch: str
     ranks: list[Rank]
