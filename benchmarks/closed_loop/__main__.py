@@ -3,7 +3,8 @@
 `savings` runs pairs of applications twice under `greenest`. `limit` runs three programs under `balanced`, each between
 two runs at stock. The model was fitted without the applications, and the kernels' source says nothing of the curves
 that they follow, so the governor has only its measurements. `cuda` runs one application on the simulated CUDA driver,
-by each route to it, under both policies.
+by each route to it, under both policies. `cards` needs no sweeps: it runs two made-up applications on each simulated
+AMD and Intel card.
 """
 
 from __future__ import annotations
@@ -29,16 +30,18 @@ from clfreq.training.sweeps import read_sweeps
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
+import cards  # noqa: E402
 from virtual import Program, Truth, shapes  # noqa: E402
 from virtual.baselines import baselines  # noqa: E402
 from virtual.program import Burst, Gap, Loop, lasting, serial  # noqa: E402
 from virtual.world import REPORTED_FOLDS, App, World, slowed_by_core, worlds  # noqa: E402
 
-from closed_loop import accounts, cuda, loop  # noqa: E402
+from closed_loop import accounts, cuda, loop, on_cards  # noqa: E402
 
 GPUS = ("a100-sxm4", "v100-pcie", "quadro-rtx-8000")
 SHAPES = {"phases of 10 ms kernels": (0.01, 250), "alternating 200 ms kernels": (0.2, 1)}  # a launch, and a run of them
-PARTS = ("savings", "limit", "cuda")
+PARTS = ("savings", "limit", "cuda", "cards")
+CARD_RUNS = (("memory", "balanced"), ("compute", "balanced"), ("memory", "greenest"))
 SWITCH_S = 0.005  # of the simulated NVML
 
 
@@ -140,15 +143,54 @@ def show_cuda(world: World, app: App, seconds: float) -> None:
         print(f"{name}: {'; '.join(results)}", flush=True)
 
 
+def _share(value: float | None) -> str:
+    return "none" if value is None else f"{value:.1%}"
+
+
+def _card_row(kind: str, app: str, policy: str, seconds: float) -> list[str]:
+    with cards.mounted(kind) as machine, tempfile.TemporaryDirectory() as scratch:
+        (card,) = machine.cards
+        program = on_cards.steady(on_cards.world_of(card), app, seconds)
+        run = on_cards.run(machine, card, program, policy, Path(scratch))
+    limit = ("kept" if run.truth.excess(BALANCED_SLOWDOWN) <= 0 else "BROKEN") if policy == "balanced" else "none"
+    faults = [*run.changed, *(f"wrote {write.text!r} to {write.path}" for write in run.trespasses)]
+    return [
+        kind,
+        f"{app}, {policy}",
+        f"{run.truth.saving:.1%} of {baselines(program, SWITCH_S).oracle(Policy(policy)):.1%}",
+        _share(run.truth.slowdown),
+        limit,
+        f"{_share(run.reported_saving)} ({run.reported['savings_basis']}), {_share(run.reported['slowdown'])}",
+        f"NO: {', '.join(faults)}" if faults else "yes",
+    ]
+
+
+def show_cards(kinds: Sequence[str], seconds: float) -> None:
+    print(f"Simulated cards with made-up curves; first runs of {seconds:g} s, by the kernels' own accounts:\n")
+    headings = "Card", "Run", "Saved, of the best", "Slower", "Limit", "Reported: saved, slower", "As found"
+    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+    for kind in kinds:
+        for app, policy in CARD_RUNS:
+            print("|", " | ".join(_card_row(kind, app, policy, seconds)), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="?", default=Path("../shared/sweeps"))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--cards", nargs="+", choices=cards.KINDS, default=list(cards.KINDS))
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if not args.seconds >= 1:
         parser.error("--seconds must be 1 or more")
+    if "cards" in args.parts:
+        try:
+            show_cards(args.cards, args.seconds)
+        except cards.CannotMount as error:
+            print(f"skipped: {error}")
+    if set(args.parts) == {"cards"}:
+        return
     if not args.sweeps.is_dir():
         parser.exit(0, f"skipped: there are no sweeps in {args.sweeps}\n")
     by_name = {world.name: world for world in worlds(read_sweeps([args.sweeps]), REPORTED_FOLDS[0])}
