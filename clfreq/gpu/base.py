@@ -79,6 +79,7 @@ class Capabilities:
     core_is_nominal: bool = False  # the table's core clocks are in order, but are not those that the sensor shows
     energy_moves_in_steps: bool = True  # ten times a second, and not all the time
     power_covers: str | None = None  # where that is not the whole card and nothing else
+    has_power_sensor: bool = True  # else a sample's power is only the energy counter's pace
 
     def comparable(self, sample: Sample) -> Sample:
         """Without the clocks that say nothing of what was set."""

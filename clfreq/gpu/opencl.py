@@ -38,11 +38,15 @@ def identify(loader: ctypes.CDLL, device_id: int, index: int = 0) -> Device:
     return Device(ask(_NAME).rstrip(b"\0").decode(errors="replace"), uuid or None, pci, index)
 
 
-def devices(loader: ctypes.CDLL) -> list[Device]:
-    """Of every platform. This starts their drivers in the calling process."""
+def device_ids(loader: ctypes.CDLL) -> list[tuple[int, int]]:
+    """Of every platform, each with its place there. This starts their drivers in the calling process."""
     platforms, ids, count = (c_void_p * _MOST)(), (c_void_p * _MOST)(), c_uint()
     found = []
     for platform in () if loader.clGetPlatformIDs(_MOST, platforms, byref(count)) else platforms[: count.value]:
         if not loader.clGetDeviceIDs(c_void_p(platform), c_uint64(_ALL_TYPES), _MOST, ids, byref(count)):
-            found += [identify(loader, device_id or 0, index) for index, device_id in enumerate(ids[: count.value])]
+            found += [(device_id or 0, index) for index, device_id in enumerate(ids[: count.value])]
     return found
+
+
+def devices(loader: ctypes.CDLL) -> list[Device]:
+    return [identify(loader, *listed) for listed in device_ids(loader)]
