@@ -4,8 +4,9 @@ import contextlib
 import json
 import logging
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from clfreq.core.errors import InputError
 
@@ -60,16 +61,20 @@ def check_format(found: object, newest: int, path: Path) -> None:
         raise InputError(f"{path} has format {found}, and this clfreq reads up to {newest}: upgrade clfreq")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers see the old file or the new one, also where several hosts write at once."""
-    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        path.write_bytes(data)
-        return
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
         with draft.open("xb") as file:
-            file.write(data)
+            yield file
         draft.replace(path)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
+    is_special = path.exists() and not path.is_file()  # a device or a pipe must not be replaced
+    with path.open("wb") if is_special else replacing(path) as file:
+        file.writelines([data] if isinstance(data, bytes) else data)
