@@ -1,4 +1,4 @@
-"""``clfreq report FILE.json...``."""
+"""``clfreq report FILE.json...``, or of folders."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ import sys
 from pathlib import Path
 
 from clfreq.core.errors import InputError
-from clfreq.reports import Report
+from clfreq.reports import Report, spreadsheet
 from clfreq.reports.merge import merge
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json", help="several are merged into one")
-    parser.add_argument("--output", type=Path, metavar="F", help="write a .json or .html file in place of the table")
+    files = "several are merged into one; a folder stands for the reports in and below it"
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json", help=files)
+    output = "write a .json or .html file in place of the table, or a .csv file with a row for each rank and GPU"
+    parser.add_argument("--output", type=Path, metavar="F", help=output)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -24,9 +26,15 @@ def show(text: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output and args.output.suffix.lower() not in (".json", ".html"):
-        raise InputError(f"the report {args.output} must be a .json or .html file")
-    data = merge(args.files)
+    suffix = args.output.suffix.lower() if args.output else None
+    if suffix not in (None, ".csv", ".json", ".html"):
+        raise InputError(f"the report {args.output} must be a .csv, .json or .html file")
+    if suffix == ".csv":
+        if args.json:
+            raise InputError("--json prints a merged report, which does not go with a .csv file")
+        spreadsheet.save(args.files, args.output)
+        return 0
+    data = merge(args.files, is_whole=args.json or suffix == ".json")
     if args.output:
         Report(data).save(args.output)
     if args.json:

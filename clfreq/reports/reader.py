@@ -1,5 +1,6 @@
 """Reads a report and checks every key that clfreq will use. Keys that it does not know are passed over."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
@@ -15,11 +16,14 @@ MAX_BYTES = 256 * MB
 Number = Annotated[float, Meta(ge=-1e18, le=1e18)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Count = Annotated[int, Meta(ge=0, le=10**18)]
+Moment = Annotated[float, Meta(ge=0, le=1e11)]  # in Unix time, and within what a calendar can show
 Interval = Annotated[list[Number], Meta(min_length=2, max_length=2)]
 _PLOTTED: dict[str, msgspec.json.Decoder[Any]] = {
     "timeline": msgspec.json.Decoder(list[tuple[Amount, Count | None, Count | None, Amount | None, str | None]] | None),
     "curve": msgspec.json.Decoder(list[tuple[Count, Count, Amount, Amount, Count]] | None),
 }
+# JSON's escapes. The group is half a surrogate pair, which is how Python writes a byte that is not UTF-8.
+_ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f]..)|\\.", re.IGNORECASE)
 
 
 class Clocks(TypedDict):
@@ -87,8 +91,11 @@ class Phase(Decision):
     time_s: Amount
 
 
-class _WindowExtras(TypedDict, total=False):
-    began_unix_s: Amount
+class _Figures(TypedDict, total=False):
+    rank_index: Count
+    why_not: str | None
+    restored: bool
+    began_unix_s: Moment
     time_s: Amount
     counter_j: Interval | None
     energy_from: str | None
@@ -97,18 +104,20 @@ class _WindowExtras(TypedDict, total=False):
     saved_interval_j: Interval
     slowdown: Number
     savings_basis: str
+    saving: Saving
     forecast: dict[str, Forecast]
+
+
+class _WindowExtras(_Figures, total=False):
+    controlled: bool
 
 
 class Window(_WindowExtras):
     energy_j: Amount | None
 
 
-class _GpuExtras(Window, total=False):
+class _GpuExtras(_Figures, total=False):
     vendor: str
-    saving: Saving
-    why_not: str | None
-    restored: bool
     matched_by: str
     stock: Clocks
     switch_ms: Amount | None
@@ -121,9 +130,18 @@ class Gpu(_GpuExtras):
     name: str
     simulated: bool
     controlled: bool
+    energy_j: Amount | None
 
 
-class Rank(TypedDict):
+class _RankExtras(TypedDict, total=False):
+    command: list[str]
+    user: str
+    policy: str
+    max_slowdown: Amount | None
+    mode: str
+
+
+class Rank(_RankExtras):
     rank: Count
     host: str
     pid: Count
@@ -153,11 +171,21 @@ class Job(_JobExtras):
 _JOB = msgspec.json.Decoder(Job)
 
 
+def _spell_out(escape: re.Match[str]) -> str:
+    """Half a pair becomes the text ``\\xff``, since no encoding can hold it."""
+    return rf"\\x{escape[1][2:]}" if escape[1] else escape[0]
+
+
 def _parse(data: bytes) -> Any:
     try:
         return _JOB.decode(data)
     except ValueError:  # an editor may have saved it in another encoding
-        return _JOB.decode(decode(data))
+        return _JOB.decode(_ESCAPE.sub(_spell_out, decode(data)))
+
+
+def windows(gpu: Entry) -> list[Entry]:
+    """One for each rank that has used the GPU."""
+    return gpu.get("windows") or [gpu]
 
 
 def skim(path: Path) -> Entry:
@@ -172,7 +200,19 @@ def skim(path: Path) -> Entry:
         raise InputError(f"{path} is damaged, or is not a report: {error}") from None
     if {kernel.get("phase") for kernel in report["kernels"]} - {None, *range(len(report.get("phases", ())))}:
         raise InputError(f"{path} is damaged: a kernel names a phase that is not there")
+    named = {window.get("rank_index") for gpu in report["gpus"] for window in windows(gpu)}
+    if named - {None, *range(len(report.get("ranks", ())))}:
+        raise InputError(f"{path} is damaged: a GPU names a rank that is not there")
     return report
+
+
+def detach(entry: Entry) -> Entry:
+    """A skimmed timeline or curve keeps its whole file in memory. Those of this copy do not."""
+    return entry | {key: entry[key].copy() for key in _PLOTTED if key in entry}
+
+
+def without_plots(entry: Entry) -> Entry:
+    return entry | {key: nothing for key, nothing in (("timeline", []), ("curve", None)) if key in entry}
 
 
 def unpack(entry: Entry, path: Path) -> Entry:
