@@ -21,6 +21,7 @@ COMMANDS = {
     "explain": "say why each clock was chosen, from a job's CLFREQ_TRACE",
     "profiles": "list or clear what earlier runs have learned",
     "doctor": "say what works here, what does not, and how to mend it",
+    "selftest": "prove, in about a minute, that this GPU's clocks are set and restored and that energy is saved",
     "status": "show each GPU's clocks and leases",
     "serve": "run the keeper as a system service, or install it as one",
     "reset": "undo what the journal says was left behind",
