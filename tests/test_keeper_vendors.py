@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 
 import pytest
 
@@ -11,11 +12,13 @@ from clfreq.keeper.journal import Journal
 from clfreq.keeper.leases import Client, Leases
 from clfreq.keeper.site import SiteRules
 from clfreq.keeper.state_folder import StateFolder
+from clfreq.keeper.tally import Tally
 from clfreq.wire import keeper as wire
 
 
 class CappedGpu:
     uuid, name, device_file = "GPU-capped", "A capped GPU", None
+    vendor, pci, simulated = "other", None, True
     table = ClockTable.of(name, "", {1000: range(300, 2001, 100)})
     max_mhz = 1800  # its owner's setting
 
@@ -62,6 +65,10 @@ def journal():
         yield Journal(folder)
 
 
+def leases_of(gpu, journal):
+    return Leases(gpu, journal, SiteRules(), Tally(gpu, threading.Event()))
+
+
 def lease(leases, core_mhz, proof=None):
     client = Client(Caller(os.getpid(), os.geteuid(), frozenset()))
     return leases.answer(client, wire.Lease(leases.gpu.uuid, Clocks(core_mhz, 1000)), proof)
@@ -69,15 +76,15 @@ def lease(leases, core_mhz, proof=None):
 
 def test_the_next_keeper_restores_a_back_ends_own_snapshot(journal):
     gpu = CappedGpu()
-    leases = Leases(gpu, journal, SiteRules())
+    leases = leases_of(gpu, journal)
     assert "outside" in lease(leases, 1900).error and not journal.left_behind()
     assert lease(leases, 900).high == (1800, 1000)
     assert gpu.max_mhz == 900 and journal.read(gpu.uuid) == {"max_mhz": 1800}
-    Leases(gpu, journal, SiteRules()).recover()
+    leases_of(gpu, journal).recover()
     assert gpu.max_mhz == 1800 and not journal.uuids()
 
 
 def test_a_descriptor_that_cannot_be_examined_is_no_proof(journal, tmp_path):
     gpu = CappedGpu()
     gpu.device_file = tmp_path
-    assert "not this job's GPU" in lease(Leases(gpu, journal, SiteRules()), 900, proof=Proof.of(1 << 30)).error
+    assert "not this job's GPU" in lease(leases_of(gpu, journal), 900, proof=Proof.of(1 << 30)).error

@@ -134,7 +134,8 @@ def test_rules_of_the_first_format_are_read():
 
 def test_every_example_in_the_shipped_rules_works(tmp_path):
     (tmp_path / "c").write_text(re.sub(r"(?m)^#(?=\w)", "", SHIPPED.read_text()).replace("video", "root"))
-    assert read_site(tmp_path / "c") == SiteRules(0, None, 600, 1410, 800, 500, (210, 1200))
+    metrics = Path("/var/lib/prometheus/node-exporter/clfreq.prom")
+    assert read_site(tmp_path / "c") == SiteRules(0, None, 600, 1410, 800, 500, (210, 1200), metrics)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -155,6 +156,8 @@ def test_rules_are_read_as_people_write_them(tmp_path, encoding):
         ("[site] group = 1", "line 1"),
         ("group = 1\ngroup = 2", "line 2: group is set twice"),
         ("min_core_mhz = 900\nmax_core_mhz = 600", "no request"),
+        ("metrics = clfreq.prom", "whole path"),
+        ("metrics = /var/lib/prometheus/", "whole path"),
         ("format = 2", "format 2"),
     ],
 )

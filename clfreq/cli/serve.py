@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from clfreq.core.errors import ControlError, InputError, say
@@ -13,6 +14,8 @@ from clfreq.keeper import service, site
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help=f"the site's rules (default: {site.DEFAULT_PATH})")
+    metrics = "keep Prometheus metrics in this file, for node_exporter's textfile collector"
+    parser.add_argument("--metrics", type=Path, metavar="FILE", help=metrics)
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--install", action="store_true", help="set up, or upgrade, and start the systemd service")
     action.add_argument("--uninstall", action="store_true", help="stop and remove it")
@@ -36,6 +39,8 @@ def _set_up(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.root and not (args.install or args.uninstall):
         raise InputError("--root goes with --install or --uninstall")
+    if args.metrics and (args.install or args.uninstall):
+        raise InputError(f"the installed service takes no --metrics: put `metrics = FILE` in {site.DEFAULT_PATH}")
     mode = os.environ.get("CLFREQ_MODE", "").strip().lower()
     if mode not in ("", "control") and not args.root:
         raise ControlError(f"the service sets clocks, which CLFREQ_MODE={mode} forbids")
@@ -43,5 +48,6 @@ def run(args: argparse.Namespace) -> int:
         _set_up(args)
     else:
         logging.basicConfig(format="clfreq: %(message)s")
-        service.serve(site.read_site(args.config))
+        rules = site.read_site(args.config)
+        service.serve(replace(rules, metrics=args.metrics or rules.metrics))
     return 0

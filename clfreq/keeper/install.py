@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from clfreq.core.errors import ControlError, InputError
 from clfreq.gpu import open_gpus
-from clfreq.keeper import site
+from clfreq.keeper import metrics_file, site
 from clfreq.keeper.state_folder import is_guarded
 from clfreq.system.files import write_atomically
 
@@ -23,6 +24,8 @@ COPY = Path("usr/local/libexec/clfreq")
 UNIT = Path("etc/systemd/system/clfreq.service")
 WANTED = UNIT.parent / "multi-user.target.wants" / UNIT.name
 RIGHTS = UNIT.with_suffix(".service.d") / "cards.conf"
+METRICS = RIGHTS.with_name("metrics.conf")
+OWN_METRICS = Path("/run/clfreq/metrics.prom")
 CONFIG = site.DEFAULT_PATH.relative_to("/")
 # All that runs as root. The cffi extension stays out: it is built for another Python, and a setter takes milliseconds.
 _MODULES = (
@@ -38,6 +41,15 @@ sys.path.append(os.path.dirname(os.path.realpath(__file__)))
 from clfreq import cli
 cli.COMMANDS = dict(serve=cli.COMMANDS["serve"], reset=cli.COMMANDS["reset"])
 sys.exit(cli.main())
+"""
+_METRICS = """\
+# Written by `clfreq serve --install`. Run that again after changing `metrics` in /etc/clfreq.conf.
+# The service may write only in its own folder. While it runs, the file that the site has named is a link to there.
+[Service]
+ExecStartPre=-+ln -sfT {own} {link}
+ExecStart=
+ExecStart=/{copy}/clfreq-keeper serve --metrics {own}
+ExecStopPost=-+rm -f {link}
 """
 
 
@@ -117,13 +129,28 @@ def _grant_rights(root: Path, rules: site.SiteRules) -> None:
     if settings:
         _write(root / RIGHTS, "\n".join(lines).encode())
     else:
-        _revoke_rights(root)
+        _remove_drop_in(root / RIGHTS)
 
 
-def _revoke_rights(root: Path) -> None:
-    (root / RIGHTS).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # the site may have files of its own there
-        (root / RIGHTS).parent.rmdir()
+def _remove_drop_in(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # there may be others, the site's own too
+        path.parent.rmdir()
+
+
+def _check_metrics(path: Path) -> None:
+    metrics_file.check(path)
+    if path.parent != OWN_METRICS.parent and not os.path.isdir(path.parent):
+        raise InputError(f"there is no folder {path.parent} for the metrics: name the one that node_exporter reads")
+
+
+def _link_metrics(root: Path, path: Path | None) -> None:
+    """The right to replace a file is the right to replace all in its folder, which has other programs' metrics."""
+    if path and path.parent != OWN_METRICS.parent:
+        quoted = '"' + re.sub(r'["\\]', r"\\\g<0>", str(path)).replace("%", "%%").replace("$", "$$") + '"'
+        _write(root / METRICS, _METRICS.format(own=OWN_METRICS, link=quoted, copy=COPY).encode())
+    else:
+        _remove_drop_in(root / METRICS)
 
 
 def _systemctl(root: Path, *arguments: str) -> bool:
@@ -142,7 +169,7 @@ def _changing(root: Path) -> Iterator[None]:
         raise ControlError("only root can install or remove the service: use sudo")
     if not root.is_dir():
         raise InputError(f"{root} is not a folder")
-    for path in (root, root / COPY, root / WANTED.parent, root / UNIT, root / RIGHTS, root / CONFIG):
+    for path in (root, root / COPY, root / WANTED.parent, root / UNIT, root / RIGHTS, root / METRICS, root / CONFIG):
         existing = next(step for step in (path, *path.parents) if os.path.lexists(step))
         if weak := weak_link(existing):
             raise ControlError(f"a user other than root can change {weak}, so the service cannot be kept there")
@@ -158,6 +185,8 @@ def install(root: Path, config: Path | None) -> bool:
     with _changing(root):
         has_rules = config or (root / CONFIG).exists()
         rules = site.read_site(config or root / CONFIG) if has_rules else site.SiteRules()
+        if rules.metrics and root == Path("/"):  # an image may get its folders later
+            _check_metrics(rules.metrics)
         draft = (root / COPY).with_suffix(".new")
         shutil.rmtree(draft, ignore_errors=True)
         _copy_keeper(draft, _find_python())
@@ -168,6 +197,7 @@ def install(root: Path, config: Path | None) -> bool:
         draft.rename(root / COPY)
         _write(root / UNIT, (PACKAGE / "keeper" / UNIT.name).read_bytes())
         _grant_rights(root, rules)
+        _link_metrics(root, rules.metrics)
         (root / WANTED).parent.mkdir(exist_ok=True)
         (root / WANTED).unlink(missing_ok=True)
         (root / WANTED).symlink_to("/" / UNIT)
@@ -187,7 +217,8 @@ def uninstall(root: Path) -> bool:
         _stop(root)
         for path in (root / WANTED, root / UNIT):
             path.unlink(missing_ok=True)
-        _revoke_rights(root)
+        for path in (root / RIGHTS, root / METRICS):
+            _remove_drop_in(path)
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(root / COPY)
         with contextlib.suppress(FileNotFoundError):

@@ -17,6 +17,7 @@ from clfreq.keeper.callers import Caller, Proof, first_stranger
 from clfreq.keeper.control import ClockControl
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.site import SiteRules
+from clfreq.keeper.tally import State, Tally
 from clfreq.wire import keeper as wire
 
 CHECK_EVERY_S = 1.0  # for strangers and lapsed leases, while there is a lease
@@ -42,8 +43,8 @@ class Client:
 class Leases:
     """Of one GPU, and for that GPU's thread alone, except that any thread may read ``status``."""
 
-    def __init__(self, gpu: Gpu, journal: Journal, rules: SiteRules) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: Gpu, journal: Journal, rules: SiteRules, tally: Tally) -> None:
+        self.gpu, self._tally = gpu, tally
         self.status = wire.GpuStatus()
         self._control = ClockControl(gpu, journal, rules)
         self._rules = rules
@@ -78,6 +79,7 @@ class Leases:
             low, high = self._control.bounds()
             return wire.Grant(self._control.clocks, low, high, len(self._held) > 1, self.status.standing_down)
         except ControlError as error:
+            self._tally.count_refusal()
             kind = error.kind if isinstance(error, GpuError) else ErrorKind.REFUSED
             return wire.Refusal(str(error), kind.value)
 
@@ -220,3 +222,7 @@ class Leases:
             for client, lease in islice(self._held.items(), LEASES_SHOWN)
         ]
         self.status = wire.GpuStatus(self._control.clocks, leases, self._standing_down if self._held else None)
+        control, is_standing_down = self._control, bool(self.status.standing_down)
+        self._tally.enter(
+            State(len(self._held), control.clocks, control.is_below_stock, is_standing_down, bool(self._why_stuck))
+        )

@@ -7,26 +7,32 @@ from __future__ import annotations
 
 import logging
 import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from clfreq.core.errors import ControlError
 from clfreq.gpu import Gpu, close_gpus, open_gpus
 from clfreq.keeper.gpu_thread import GpuThread
 from clfreq.keeper.journal import Journal
 from clfreq.keeper.leases import Leases
+from clfreq.keeper.sensor import Sensor
 from clfreq.keeper.site import SiteRules
+from clfreq.keeper.tally import Tally
 from clfreq.wire import keeper as wire
 
 logger = logging.getLogger("clfreq")
 
 
 class ServedGpus:
-    """For the server's thread alone. Iterating gives the UUIDs of those that were last opened."""
+    """For the server's thread, but for the two attributes. Iterating gives the UUIDs of those that were last opened."""
 
     def __init__(self, journal: Journal, rules: SiteRules, on_crash: Callable[[Exception], None]) -> None:
+        self.tallies: Sequence[Tally] = ()  # of every GPU that was ever opened; replaced whole
+        self.has_changed = threading.Event()  # set by each of them
         self._journal, self._rules, self._on_crash = journal, rules, on_crash
         self._threads: dict[str, GpuThread] = {}  # by UUID
+        self._sensors: list[Sensor] = []
         self._uuids: list[str] = []
         self._why_unusable: dict[str, str] = {}  # by UUID
 
@@ -42,8 +48,9 @@ class ServedGpus:
 
     @property
     def are_at_rest(self) -> bool:
-        """Whether none has a lease or anything to undo."""
-        return not any(thread.leases.needs_checks for thread in self._threads.values())
+        """Whether none has a lease or anything to undo, or is being read."""
+        needs_checks = any(thread.leases.needs_checks for thread in self._threads.values())
+        return not needs_checks and not any(sensor.is_following for sensor in self._sensors)
 
     def opened(self) -> list[Gpu]:
         """For their identities alone, since each belongs to its thread."""
@@ -61,6 +68,9 @@ class ServedGpus:
             raise ControlError(self._why_unusable.get(uuid, f"the keeper does not see the GPU {uuid[:64]}"))
         return self._threads[uuid]
 
+    def tally_of(self, uuid: str) -> Tally | None:
+        return next((tally for tally in self.tallies if tally.uuid == uuid), None)
+
     def open(self) -> None:
         """Each thread begins by undoing what the journal holds. Raises ControlError."""
         # The threads inherit this, so no signal interrupts a setter.
@@ -75,11 +85,15 @@ class ServedGpus:
     def _start_threads(self) -> None:
         self._why_unusable = {}
         for gpu in open_gpus(self._journal.read):
+            if not (tally := self.tally_of(gpu.uuid)):
+                self.tallies = [*self.tallies, tally := Tally(gpu, self.has_changed)]
             try:
-                self._threads[gpu.uuid] = GpuThread(Leases(gpu, self._journal, self._rules), self._on_crash)
+                self._threads[gpu.uuid] = GpuThread(Leases(gpu, self._journal, self._rules, tally), self._on_crash)
             except ControlError as error:
                 self._why_unusable[gpu.uuid] = str(error)
                 logger.error("%s: %s", gpu.uuid, error)
+            else:
+                self._sensors += [Sensor(gpu, tally)] if self._rules.metrics else []
         self._uuids = list(self._threads)
 
     def await_recovery(self, for_s: float) -> None:
@@ -90,9 +104,11 @@ class ServedGpus:
     def close(self) -> None:
         """Ends every lease, on all GPUs at once, and returns when they are restored."""
         threads, self._threads = self._threads.values(), {}
+        sensors, self._sensors = self._sensors, []
         for thread in threads:
             thread.stop()
         for thread in threads:
             thread.join()
-        if threads:
+        have_stopped = [sensor.stop() for sensor in sensors]
+        if threads and all(have_stopped):
             close_gpus()

@@ -259,6 +259,8 @@ class Keeper:
         try:
             thread = self.gpus.thread_of(request.gpu)
         except ControlError as error:
+            if tally := self.gpus.tally_of(request.gpu):
+                tally.count_refusal()
             return self._answer(connection, wire.Refusal(str(error), ErrorKind.REFUSED.value))
         self._users.add(connection)
         connection.gpus.add(request.gpu)

@@ -8,6 +8,7 @@ import os
 
 from clfreq.core.errors import ControlError
 from clfreq.gpu import is_named
+from clfreq.keeper import metrics_file
 from clfreq.keeper.client import KeeperClient
 from clfreq.keeper.server import Keeper
 from clfreq.keeper.site import SiteRules
@@ -41,12 +42,17 @@ def _mark_as_service(folder: StateFolder) -> None:
 
 
 def serve(rules: SiteRules) -> None:
-    """Until a signal. Raises ControlError if it cannot start."""
+    """Until a signal. Raises ControlError or InputError if it cannot start."""
+    if rules.metrics:
+        metrics_file.check(rules.metrics)
     logger.setLevel(logging.INFO)
-    os.umask(0o022)  # anyone may read the journal
+    os.umask(0o022)  # anyone may read the journal and the metrics
     folder = StateFolder.open(service=True)
     lock = _take_over(folder)
-    with contextlib.closing(Keeper(folder, rules, is_service=True)) as keeper:
+    with (
+        contextlib.ExitStack() as after_the_restores,
+        contextlib.closing(Keeper(folder, rules, is_service=True)) as keeper,
+    ):
         if not keeper.gpus:
             raise ControlError("there is no GPU that can be served")
         gpus = keeper.gpus.opened()
@@ -55,6 +61,8 @@ def serve(rules: SiteRules) -> None:
                 logger.warning("the configuration names %s, which the driver does not list", name)
         with folder.listen(0o666) as listener:
             _mark_as_service(folder)
+            if rules.metrics:
+                after_the_restores.callback(metrics_file.MetricsFile(rules.metrics, keeper.gpus).close)
             users = "every user" if rules.group is None else f"group {rules.group}"
             served = ", ".join(gpu.uuid for gpu in gpus if rules.serves(gpu))
             logger.info("serving %s to %s in %s", served or "no GPU", users, folder.name)

@@ -1,4 +1,4 @@
-"""A site's rules: who may set which GPU's clocks, how far and how often."""
+"""A site's rules: who may set which GPU's clocks, how far and how often, and where the metrics go."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class SiteRules:
     min_mem_mhz: int = 0
     requests_per_second: int = 500  # for each connection
     site_lock: tuple[int, int] | None = None
+    metrics: Path | None = None
 
     def serves(self, gpu: Gpu) -> bool:
         return self.gpus is None or any(is_named(gpu, name) for name in self.gpus)
@@ -62,7 +63,13 @@ def _gpus(text: str) -> frozenset[str] | None:
     return names
 
 
-_PARSERS = {"group": _group, "gpus": _gpus, "site_lock": _lock} | dict.fromkeys(
+def _file(text: str) -> Path:
+    if not text.startswith("/") or text.endswith("/") or not text.isprintable():
+        raise ValueError("is not a file's whole path, like /var/lib/prometheus/node-exporter/clfreq.prom")
+    return Path(text)
+
+
+_PARSERS = {"group": _group, "gpus": _gpus, "site_lock": _lock, "metrics": _file} | dict.fromkeys(
     ("min_core_mhz", "max_core_mhz", "min_mem_mhz", "requests_per_second"), _number
 )
 
