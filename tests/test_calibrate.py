@@ -7,11 +7,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from clfreq.cli import main
 from clfreq.gpu.simulated import Simulation
+from clfreq.system import terminal
 from clfreq.system.folders import state_dir
 from clfreq.training import calibration
 from clfreq.training.calibration_folder import Folder
@@ -78,6 +80,17 @@ def test_calibrate_train_predict(simulate, own, capsys):
         assert predicted("--model", model)["basis"] == "trained"
 
 
+def test_redirected_progress_is_a_line_now_and_then(monkeypatch, capfd):
+    monkeypatch.setattr(terminal, "time", SimpleNamespace(monotonic=iter([0, 5, 20]).__next__))
+    with terminal.progress("T4") as show:
+        for done in (40, 41, 42):
+            show("blur\x1b", done, 100)
+    assert capfd.readouterr().err.splitlines() == [
+        "clfreq: T4: blur?: 40 of 100 done",
+        "clfreq: T4: blur?: 42 of 100 done, about 10 min left",
+    ]
+
+
 def test_an_interrupted_calibration_restores_the_clocks_and_goes_on(simulate, own):
     gpu = simulate("v100-sxm2")
     found, command = gpu.settings(), [sys.executable, "-m", "clfreq", *own, "--pairs", "6", "--json"]
@@ -86,7 +99,9 @@ def test_an_interrupted_calibration_restores_the_clocks_and_goes_on(simulate, ow
         while process.poll() is None and not (gpu.lock_high_mhz and Path("sweep/sweep.csv").exists()):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
-        assert "the same command goes on" in process.stderr.read()
+        said = process.stderr.read().splitlines()
+    assert said[0].startswith("clfreq: simulated Tesla V100-SXM2: relax_4096: 0 of ")
+    assert "the same command goes on" in said[-1]
     assert process.returncode == 130
     for _ in range(1000):  # the keeper may still be at it
         time.sleep(0.01 * (gpu.settings() != found))

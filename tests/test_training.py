@@ -13,7 +13,7 @@ from clfreq.core.features import shares
 from clfreq.gpu import catalog
 from clfreq.model import default, library
 from clfreq.model.evidence import Evidence
-from clfreq.training import embed
+from clfreq.training import embed, goodness
 from clfreq.training.families import family
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -24,6 +24,13 @@ COMPUTES = Evidence(shares({"float_add": 1}))
 def predict(folder, choice="default", evidence=COMPUTES):
     table = catalog.lookup(folder)
     return library.find(table, choice).predict(evidence, table)
+
+
+@pytest.fixture(autouse=True)
+def no_folds_unless_asked(request, monkeypatch):
+    """Each one costs a further fit."""
+    if not request.node.name.startswith("test_the_fit_"):
+        monkeypatch.setattr(goodness, "FOLDS", 0)
 
 
 @pytest.fixture
@@ -40,6 +47,36 @@ def test_a_trained_model_is_found_and_predicts_better(folder):
     assert (before.basis, after.basis) == ("extrapolated", "trained")
     assert errors[1] < min(0.03, errors[0])
     assert after.stock_power_w == pytest.approx(power[-1], rel=0.1)
+
+
+def fit_of(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["train", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["models"][0]["fit"]
+
+
+def test_the_fit_is_judged_on_families_that_were_held_out(tmp_path, capsys):
+    """A family that is unlike the other, with the same features, can only be predicted by a fit that has seen it."""
+    sound = fit_of(capsys, write_sweep(tmp_path / "sound"))
+    assert sound["workloads"] == 18 and sound["speedup_error"] < 0.1 and sound["captured"] > 0.9
+    folder = write_sweep(tmp_path / "unlike", micro=0, apps=2)
+    (folder / "workloads.csv").write_text("workload,float_add\napp-a,1\napp-b,1\n")
+    assert fit_of(capsys, folder)["speedup_error"] > 0.25
+    assert main(["train", str(folder)]) == 0 and "had not seen its family" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("micro", "apps", "held_out"), [(2, 3, 3), (2, 0, 2), (1, 0, None)])
+def test_the_fit_of_the_papers_model_is_judged_on_applications_if_there_are_any(
+    tmp_path, capsys, micro, apps, held_out
+):
+    pytest.importorskip("sklearn")
+    folder = write_sweep(tmp_path / "sweep", micro, apps, {"3000": [900, 1200, 1500]})
+    assert (fit_of(capsys, folder, "--model", "paper") or {}).get("workloads") == held_out
+
+
+def test_the_fit_to_one_family_is_unknown(tmp_path, capsys):
+    assert main(["train", str(write_sweep(tmp_path / "sweep", micro=0, apps=1))]) == 0
+    assert "the fit is unknown" in capsys.readouterr().out
 
 
 def test_the_papers_model_is_trained_and_found_apart(tmp_path):

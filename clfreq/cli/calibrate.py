@@ -8,12 +8,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
 from clfreq.cli.predict import parse_argument, parse_global_size
 from clfreq.core.errors import InputError, printable, say
+from clfreq.system import terminal
 from clfreq.training import cases
 from clfreq.training.calibration_folder import Folder
 
@@ -67,15 +64,8 @@ def run(args: argparse.Namespace) -> int:
     chosen, effort = _cases(args), calibration.QUICK if args.quick else calibration.FULL
     device, gpu = calibration.find_gpu()
     folder, name = Folder(args.output, gpu.table, gpu.simulated), "simulated " * gpu.simulated + gpu.name
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    console = Console(stderr=True)
     try:
-        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task(escape(name), total=None)
-
-            def show(case: str, done: int, total: int) -> None:
-                bar.update(task, description=escape(printable(f"{name}: {case}")), completed=done, total=total)
-
+        with terminal.progress(name) as show:
             calibration.calibrate(device, gpu, chosen, folder, replace(effort, pairs=args.pairs or effort.pairs), show)
     except KeyboardInterrupt:
         say(f"interrupted; the same command goes on from what is in {args.output}")

@@ -73,11 +73,18 @@ class HeldOut:
                 chips.append(refitted)
         return DefaultModel(tuple(chips))
 
-    def with_gpu(self, sweep: Sweep, workload: str) -> DefaultModel:
-        left_out = {family(workload)}
-        own = self._refit(sweep, left_out)
+    def _with_others(self, own: Chip | None, sweep: Sweep, left_out: Set[str]) -> DefaultModel:
         others = [chip for chip in self.embedded(left_out).chips if not _is_fitted_to(chip, sweep)]
         return DefaultModel((own, *others) if own else tuple(others))
+
+    def with_gpu(self, sweep: Sweep, workload: str) -> DefaultModel:
+        left_out = {family(workload)}
+        return self._with_others(self._refit(sweep, left_out), sweep, left_out)
+
+    def trained(self, sweep: Sweep, left_out: Set[str]) -> DefaultModel | None:
+        """None where too little of the sweep is left to fit anything to."""
+        own = self._refit(sweep, left_out)
+        return self._with_others(own, sweep, left_out) if own else None
 
     def without_gpu(self, sweep: Sweep, workload: str) -> DefaultModel:
         silicon, chips = _silicon(sweep.table.name), self.embedded({family(workload)}).chips
