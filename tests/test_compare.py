@@ -1,20 +1,23 @@
 import json
 import math
 import os
+import re
 import signal
 import sys
 
 import pytest
-from support import CLFREQ, eventually, program, run, start
+from support import CLFREQ, SLOW, cuda_program, eventually, program, run, start, the_line
 
-from clfreq.reports import comparison
+from clfreq.cli import main
+from clfreq.core.policy import Policy
+from clfreq.reports import comparison, fixed_clock
 
 COMPARE = [*CLFREQ, "compare", "--runs", "2"]
 
 
 def runs(times_s, energy_j=100.0):
-    report = {"policy": "balanced", "switches": 0, "gpus": [{"energy_j": energy_j, "simulated": False}]}
-    return [(time_s, report) for time_s in times_s]
+    report = {"policy": "balanced", "switches": 0, "kernels": [], "gpus": [{"energy_j": energy_j, "simulated": False}]}
+    return [comparison.Run(time_s, report) for time_s in times_s]
 
 
 def test_it_alternates_and_measures(tmp_path, gpu):
@@ -85,3 +88,73 @@ def test_a_signal_ends_it_and_the_command(tmp_path, gpu, send, number):
         send(process.pid, number)
         assert "interrupted" in process.communicate()[1].splitlines()[-1]
     assert process.returncode == 128 + number and not os.path.exists(f"/proc/{pid}")
+
+
+def curved(time_share, slows_below_mhz, choice_mhz=1000, power_w=None):
+    """Stock is 1000 MHz, and power follows the square of the clock. A lower memory clock would halve the energy."""
+    times = {mhz: max(slows_below_mhz / mhz, 1) for mhz in range(500, 1001, 50)}
+    curve = [(mhz, 877, 1 / time, time * (mhz / 1000) ** 2, 1) for mhz, time in times.items()]
+    return {
+        "time_share": time_share,
+        "stock": {"core_mhz": 1000, "mem_mhz": 877},
+        "choice": {"core_mhz": choice_mhz, "mem_mhz": 877},
+        "measured": {"power_w": power_w, "energy": 1, "speedup": 1},
+        "curve": [(500, 405, 1, 0.1, 1), *curve],
+    }
+
+
+@pytest.mark.parametrize(
+    ("kernels", "policy", "best_mhz"),
+    [
+        ([curved(1, 600)], Policy(), 600),
+        ([curved(1, 1000)], Policy(), 1000),
+        ([curved(0.88, 600), curved(0.12, 1000)], Policy(), 750),
+        ([curved(0.88, 600), curved(0.24, 1000, choice_mhz=500)], Policy(), 750),
+        ([curved(0.88, 600), curved(0.12, 1000)], Policy("balanced", 0.01), 950),
+        ([curved(0.88, 600), curved(0.12, 1000)], Policy("greenest"), 500),
+        ([curved(0.5, 500, power_w=300), curved(0.5, 1000, power_w=30)], Policy("ed2p"), 500),
+        ([curved(0.5, 500, power_w=30), curved(0.5, 1000, power_w=300)], Policy("ed2p"), 850),
+        ([{"time_share": 1, "curve": None}], Policy(), None),
+    ],
+)
+def test_the_best_fixed_clock_is_the_policys_choice_for_the_whole_job(kernels, policy, best_mhz):
+    assert fixed_clock.best_mhz({"kernels": kernels}, policy) == best_mhz
+
+
+def test_a_fixed_clock_is_set_against_stock_and_the_policy_against_it():
+    rival = comparison.FixedArm(1200, True, runs([11, 11], 90))
+    result = comparison.compare(runs([10, 10]), runs([10.5, 10.5], 81), [rival])
+    shown = " ".join(comparison.render(result).split())
+    assert "At stock At 1200 MHz (best)" in shown and "At 1200 MHz (best) Under balanced" in shown
+    (arm,) = result["fixed"]
+    changes = arm["time_s"]["change"], arm["energy_j"]["change"], arm["policy"]["energy_j"]["change"]
+    assert changes == pytest.approx((0.1, -0.1, -0.1))
+
+
+@SLOW
+def test_fixed_clocks_are_further_arms(cuda_gpu):
+    """The kernel is memory-bound down to about 990 MHz."""
+    body = """
+        context = Context()
+        for _ in range(100):
+            context.launch("stream", 20_000)
+            context.ran()
+    """
+    done = run([*COMPARE, "--json", "--fixed", "701, 701MHz", "--fixed", "Best", "--", *cuda_program(body)])
+    low, best = json.loads(done.stdout)["fixed"]
+    assert (low["core_mhz"], low["best"], best["best"]) == (705, False, True) and 900 <= best["core_mhz"] < 1410
+    assert low["time_s"]["change"] > best["time_s"]["change"] and best["energy_j"]["change"] < 0
+    arms = ["at stock", "under the policy", "at 701 MHz", f"at {best['core_mhz']} MHz"]
+    assert re.findall(r"run \d of 2 (.*):", done.stderr) == [*arms, *reversed(arms)]
+
+
+@SLOW
+def test_a_fixed_clock_that_the_gpu_lacks_ends_it(cuda_gpu):
+    done = run([*COMPARE, "--fixed", "5000", "--", *cuda_program("Context().launch('stream', 200_000)")], 1)
+    assert "at 5000 MHz (CLFREQ_CLOCKS is not near any clocks" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("clocks", ["", "fast", "1200,0", "1.2"])
+def test_a_bad_fixed_clock_gets_one_line(capfd, clocks):
+    assert main(["compare", "--fixed", clocks, "--", "true"]) == 2
+    assert "like 1200,1005" in the_line(capfd.readouterr().err)

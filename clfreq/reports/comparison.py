@@ -1,10 +1,11 @@
-"""Pairs of runs, at stock and under a policy: the changes with their confidence intervals."""
+"""Rounds of runs at stock, under a policy and at fixed clocks: the changes with their confidence intervals."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from clfreq.reports import words
 from clfreq.reports.words import Entry
@@ -12,7 +13,17 @@ from clfreq.system import terminal
 
 FORMAT = 1
 CONFIDENCE = 0.95
-SIDES = ("stock", "policy")
+
+
+class Run(NamedTuple):
+    time_s: float
+    report: Entry
+
+
+class FixedArm(NamedTuple):
+    core_mhz: int  # as asked for
+    is_best: bool  # whether the warm-up chose it
+    runs: Sequence[Run]
 
 
 def _within(angle: float, freedom: int) -> float:
@@ -34,51 +45,90 @@ def _half_width(values: Sequence[float]) -> float:
     return math.sqrt(freedom) * math.tan(low) * statistics.stdev(values) / math.sqrt(len(values))
 
 
-def _figure(stock: Sequence[float | None], policy: Sequence[float | None]) -> Entry | None:
-    """The change is taken pair by pair, which cancels a drift, and on logarithms, since it is a ratio."""
-    if not all([*stock, *policy]):
+def _energy_j(run: Run) -> float | None:
+    readings = [gpu["energy_j"] for gpu in run.report["gpus"]]
+    return sum(readings) if readings and all(readings) else None
+
+
+_MEASURES: dict[str, Callable[[Run], float | None]] = {"time_s": lambda run: run.time_s, "energy_j": _energy_j}
+_LABELS: dict[str, tuple[str, words.Unit]] = {
+    "time_s": ("Time", words.seconds),
+    "energy_j": ("GPU energy", words.joules),
+}
+
+
+def _figure(sides: dict[str, list[float | None]]) -> Entry | None:
+    """From the first side to the second: pair by pair, which cancels a drift, and on logarithms, as it is a ratio."""
+    if not all(map(all, sides.values())):
         return None
-    sides = [[value for value in side if value] for side in (stock, policy)]
-    logs = [math.log(after / before) for before, after in zip(*sides, strict=True)]
+    known = {side: [value for value in values if value] for side, values in sides.items()}
+    logs = [math.log(after / before) for before, after in zip(*known.values(), strict=True)]
     mean, half = statistics.fmean(logs), _half_width(logs)
-    figure = {"change": math.expm1(mean), "interval": [math.expm1(mean - half), math.expm1(min(mean + half, 100))]}
-    return dict(zip(SIDES, sides, strict=True)) | figure
+    interval = [math.expm1(mean - half), math.expm1(min(mean + half, 100))]
+    return {**known, "change": math.expm1(mean), "interval": interval}
 
 
-def compare(stock: Sequence[tuple[float, Entry]], policy: Sequence[tuple[float, Entry]]) -> Entry:
-    """Each run is its time in seconds and its report."""
-
-    def energy_j(report: Entry) -> float | None:
-        readings = [gpu["energy_j"] for gpu in report["gpus"]]
-        return sum(readings) if readings and all(readings) else None
-
+def _figures(**sides: Sequence[Run]) -> Entry:
     return {
-        "format": FORMAT,
-        "policy": policy[0][1]["policy"],
-        "simulated": any(words.is_simulated(report) for _, report in policy),
-        "switches": [report["switches"] for _, report in policy],
-        "time_s": _figure(*([time_s for time_s, _ in runs] for runs in (stock, policy))),
-        "energy_j": _figure(*([energy_j(report) for _, report in runs] for runs in (stock, policy))),
+        key: _figure({side: [measure(run) for run in runs] for side, runs in sides.items()})
+        for key, measure in _MEASURES.items()
     }
 
 
-def _row(label: str, figure: Entry, unit: words.Unit) -> list[str]:
-    means = [f"{unit(statistics.fmean(figure[side]))} +/- {unit(_half_width(figure[side]))}" for side in SIDES]
+def _set_mhz(arm: FixedArm) -> int:
+    """A job takes the nearest clock that the GPU lists and the site allows."""
+    choices = (kernel.get("choice") for kernel in words.busiest(arm.runs[0].report))
+    return next((int(choice["core_mhz"]) for choice in choices if choice), arm.core_mhz)
+
+
+def compare(stock: Sequence[Run], policy: Sequence[Run], fixed: Sequence[FixedArm] = ()) -> Entry:
+    """Every arm has one run for each round."""
+    return {
+        "format": FORMAT,
+        "policy": policy[0].report["policy"],
+        "simulated": any(words.is_simulated(run.report) for run in policy),
+        "switches": [run.report["switches"] for run in policy],
+        **_figures(stock=stock, policy=policy),
+        "fixed": [
+            {
+                "core_mhz": _set_mhz(arm),
+                "best": arm.is_best,
+                **_figures(stock=stock, fixed=arm.runs),
+                "policy": _figures(fixed=arm.runs, policy=policy),
+            }
+            for arm in fixed
+        ],
+    }
+
+
+def _row(label: str, unit: words.Unit, figure: Entry, sides: Sequence[str]) -> list[str]:
+    means = [f"{unit(statistics.fmean(figure[side]))} +/- {unit(_half_width(figure[side]))}" for side in sides]
     change, low, high = (words.percent(share, "+.1f") for share in (figure["change"], *figure["interval"]))
     verdict = "less" if figure["interval"][1] < 0 else "more" if figure["interval"][0] > 0 else "no clear change"
     return [label, *means, change, f"{low} to {high}", verdict]
 
 
+def _table(figures: Entry, **titles: str) -> str:
+    """``titles`` are those of the two sides."""
+    rows = [_row(*_LABELS[key], figures[key], list(titles)) for key in _MEASURES if figures[key]]
+    return terminal.table(["", *(f">{title}" for title in titles.values()), ">Change", ">Interval", ""], rows)
+
+
 def render(result: Entry) -> str:
-    rows = [_row("Time", result["time_s"], words.seconds)]
-    notes = [f"Measured over {len(result['switches'])} pairs of runs, with {CONFIDENCE:.0%} confidence intervals."]
-    if result["energy_j"]:
-        rows.append(_row("GPU energy", result["energy_j"], words.joules))
-    else:
+    under_policy = f"Under {result['policy']}"
+    tables = [_table(result, stock="At stock", policy=under_policy)]
+    for arm in result["fixed"]:
+        at_clock = f"At {arm['core_mhz']} MHz" + " (best)" * arm["best"]
+        tables.append(_table(arm, stock="At stock", fixed=at_clock))
+        tables.append(_table(arm["policy"], fixed=at_clock, policy=under_policy))
+    rounds = f"{len(result['switches'])} {'rounds' if result['fixed'] else 'pairs'}"
+    notes = [f"Measured over {rounds} of runs, with {CONFIDENCE:.0%} confidence intervals."]
+    if any(arm["best"] for arm in result["fixed"]):
+        notes.append(f"The best fixed clock is the one that the warm-up predicted for {result['policy']}.")
+    if not all(figures["energy_j"] for figures in (result, *result["fixed"])):
         notes.append("Energy is unknown: not every run got a reading from its GPUs.")
     if result["simulated"]:
         notes.append(words.SIMULATED)
     if not any(result["switches"]):
-        notes.append("No clock was changed, so both sides ran at stock.")
-    columns = ["", ">At stock", f">Under {result['policy']}", ">Change", ">Interval", ""]
-    return "\n".join([terminal.table(columns, rows), "", *notes])
+        notes.append("The policy changed no clock, so it ran at stock too.")
+    return "\n\n".join([*tables, "\n".join(notes)])
