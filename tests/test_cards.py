@@ -174,7 +174,7 @@ def machine():
 
 
 def test_the_files_behave_as_sysfs_does(machine):
-    for path in machine.folder.rglob("*"):
+    for path in machine.folder.glob("card*/**/*"):
         assert path.is_dir() or path.read_bytes().endswith(b"\n")
     card = machine.cards[0]
     card.write(OVERDRIVE, "s 1 1800", "c")
@@ -188,6 +188,13 @@ def test_the_files_behave_as_sysfs_does(machine):
         assert file.read(2) == b"au"
         card.write(LEVEL, "manual")
         assert file.read() == b"to\n" and os.pread(file.fileno(), 99, 0) == b"manual\n"
+
+
+def test_opening_the_render_node_wakes_a_card(machine):
+    card = machine.cards[0]
+    card.sleep()
+    card.device_file.open("rb").close()
+    assert card.wakings() == [card.node] and card.read("device/power/runtime_status") == "active"
 
 
 def test_a_killed_user_of_the_cards_leaves_no_mount(machine, tmp_path):

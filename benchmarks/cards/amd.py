@@ -246,7 +246,7 @@ class Rdna4(Radeon):
     """An offset: ``smu_v14_0_2_od_edit_dpm_table``. As in Linux 7.2, only a write wakes it: a read fails."""
 
     pci_id, full_w = "1002:7550", 220.0
-    lowest_mhz, resting_mhz, sustained_mhz, listed_mhz = 500, 41, 2700, (500, 2070)
+    lowest_mhz, resting_mhz, sustained_mhz, listed_mhz = 2280, 41, 2700, (500, 2070)
     memory_mhz = (96, 456, 772, 875, 1124, 1258)
     boot, owners = Table([0], [97, 1259]), Table([0], [97, 1259], -40)
     core_range_mhz, offset_range_mv = (-500, 1000), (-200, 0)
@@ -387,19 +387,19 @@ class Polaris(AmdCard):
 
     pci_id, full_w = "1002:67DF", 150.0
     lowest_mhz = resting_mhz = 300
-    core_mhz = (300, 600, 900, 1145, 1215, 1257, 1300, 1366)
+    levels_mhz = (300, 600, 900, 1145, 1215, 1257, 1300, 1366)
     core_mv = (750, 769, 912, 1125, 1150, 1150, 1150, 1150)
     memory_mhz, memory_mv = (300, 1000, 1750), (750, 825, 975)
     power_step_w = 0.001
 
     def __init__(self, number: int) -> None:
-        self._all = {CORE_LEVELS: range(len(self.core_mhz)), MEMORY_LEVELS: range(len(self.memory_mhz))}
+        self._all = {CORE_LEVELS: range(len(self.levels_mhz)), MEMORY_LEVELS: range(len(self.memory_mhz))}
         self.masks = {path: [*levels] for path, levels in self._all.items()}
         self.edits: list[tuple[str, list[int]]] = []
         super().__init__(number)
 
     def clocks(self) -> tuple[int, int]:
-        return self.core_mhz[self.masks[CORE_LEVELS][-1]], self.memory_mhz[self.masks[MEMORY_LEVELS][-1]]
+        return self.levels_mhz[self.masks[CORE_LEVELS][-1]], self.memory_mhz[self.masks[MEMORY_LEVELS][-1]]
 
     def _settings(self) -> dict[str, Any]:
         return {"masks": self.masks}
@@ -426,8 +426,8 @@ class Polaris(AmdCard):
             return [f"{i}: {mhz:10}MHz {volts_mv[i]:10}mV" for i, mhz in enumerate(clocks_mhz)]
 
         ranges = "SCLK:     300MHz       2000MHz", "MCLK:     300MHz       2250MHz", "VDDC:     750mV        1200mV"
-        core, memory = rows(self.core_mhz, self.core_mv), rows(self.memory_mhz, self.memory_mv)
+        core, memory = rows(self.levels_mhz, self.core_mv), rows(self.memory_mhz, self.memory_mv)
         return "\n".join(["OD_SCLK:", *core, "OD_MCLK:", *memory, "OD_RANGE:", *ranges])
 
     def _show_core_levels(self) -> str:
-        return _listed(self.core_mhz, self._core_now_mhz())
+        return _listed(self.levels_mhz, self._core_now_mhz())

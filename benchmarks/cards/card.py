@@ -64,7 +64,8 @@ class Card(ABC):
 
     driver: str
     pci_id: str
-    lowest_mhz: int
+    lowest_mhz: int  # to which a cap can take the core clock
+    levels_mhz: tuple[int, ...] = ()  # where it has only a few core clocks
     full_w: float  # at stock, under the heaviest load
     has_power_reading = True
     clock_files: tuple[str, ...]  # the names of those that cap the core clock
@@ -121,6 +122,11 @@ class Card(ABC):
     def _wake(self, path: str, is_write: bool) -> None:
         self.wakings.append(path)
         self.is_asleep = False
+
+    def open_node(self) -> None:
+        """Opening the render node resumes the card, as a write does."""
+        if self.is_asleep:
+            self._wake(self.node, is_write=True)
 
     def read(self, path: str) -> str:
         file = self.files[path]

@@ -32,6 +32,7 @@ class MountedCard:
         self.folder, self.clock_file = folder / f"card{number}", server.clock_file(folder, number)
         self.address: str = self._ask("address")
         self.node: str = self._ask("node")
+        self.device_file = folder / server.NODES / self.node  # it can only be opened
         self.hwmon: str = self._ask("hwmon")
 
     def _ask(self, name: str, *arguments: object) -> Any:

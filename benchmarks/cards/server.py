@@ -24,6 +24,7 @@ from cards.kinds import KINDS
 PAGE = 4096
 CACHED_S = 3600  # names and modes, which never change
 MNT_DETACH = 2
+NODES = "dri"  # stands in for /dev/dri
 
 
 def clock_file(folder: Path, number: int) -> Path:
@@ -47,9 +48,10 @@ class FileSystem:
     def __init__(self, cards: Sequence[Card], folder: Path, parent: Connection) -> None:
         self._cards, self._folder, self._parent, self._lock = cards, folder, parent, threading.Lock()
         self._files = {f"/card{card.number}/{path}": (card, path) for card in cards for path in card.files}
+        self._nodes = {f"/{NODES}/{card.node}": card for card in cards}
         self._folders: dict[str, set[str]] = {}
         beside = [f"/{name}" for card in cards for name in (card.node, f"card{card.number}-DP-1")]
-        for path in map(PurePosixPath, [*self._files, *beside]):
+        for path in map(PurePosixPath, [*self._files, *self._nodes, *beside]):
             for below, above in itertools.pairwise([path, *path.parents]):
                 self._folders.setdefault(str(above), set()).add(below.name)
         self._folders |= {path: set() for path in beside}
@@ -91,6 +93,8 @@ class FileSystem:
         owner = {"st_uid": os.geteuid(), "st_gid": os.getegid(), "st_nlink": 1}
         if path in self._folders:
             return {"st_mode": stat.S_IFDIR | 0o755, **owner}
+        if path in self._nodes:
+            return {"st_mode": stat.S_IFREG | 0o666, **owner}
         if path not in self._files:
             raise refusal(errno.ENOENT)
         card, name = self._files[path]
@@ -100,6 +104,10 @@ class FileSystem:
         return [".", "..", *self._folders[path]]
 
     def open(self, path: str, flags: int) -> int:
+        if path in self._nodes:
+            with self._lock:
+                self._nodes[path].open_node()
+            return 0
         card, name = self._files[path]
         if flags & os.O_ACCMODE != os.O_RDONLY and not card.files[name].store:
             with self._lock:

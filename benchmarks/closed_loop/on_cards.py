@@ -51,7 +51,7 @@ class CardWiring:
 def world_of(card: MountedCard) -> World:
     """Made-up curves, since nobody has swept these cards. The voltage rises over the upper half of the clocks."""
     stock_mhz, mem_mhz = card.clocks()
-    cores_mhz = range(stock_mhz, card.model.lowest_mhz - 1, -STEP_MHZ)
+    cores_mhz = card.model.levels_mhz or range(stock_mhz, card.model.lowest_mhz - 1, -STEP_MHZ)
     table = ClockTable.of(card.kind, card.model.driver, {mem_mhz or 1: cores_mhz})
     core = np.array([pair.core_mhz for pair in table.pairs]) / stock_mhz
     volts_squared = (0.65 + 0.35 * np.maximum(2 * core - 1, 0)) ** 2
