@@ -80,8 +80,10 @@ def _chosen_jobs(args: argparse.Namespace, worlds: list[world.World], seeds: lis
         raise InputError(f"the part `cuda` needs the sweeps of whole programs in {args.sweeps / 'programs'}")
     found = []
     for seed in seeds:
-        jobs = suite.jobs(worlds, seed, args.quick, args.seconds, args.parts, names)
+        jobs = suite.jobs(worlds, seed, args.quick, args.seconds, args.parts, names) if worlds else []
         jobs += suite.cuda_jobs(cuda_worlds, seed, args.quick, args.seconds or suite.SECONDS)
+        if "unlike" in args.parts:
+            jobs += suite.unlike_jobs(seed, args.quick, args.seconds or suite.SECONDS)
         found += [(seed, replace(job, traces=args.traces)) for job in jobs if not args.only or job.seed in args.only]
     if args.only and not found:
         raise InputError("--only names no stream of this --seed")
@@ -97,7 +99,7 @@ def _replayed(args: argparse.Namespace) -> Figures:
         raise InputError("--plot needs the part `streams`")
     seeds = list(dict.fromkeys(args.seed or [0]))
     with args.runs.open("w") if args.runs else contextlib.nullcontext() as runs_file:
-        worlds = _worlds(args)
+        worlds = _worlds(args) if set(args.parts) - {"cuda", "unlike"} else []
         jobs = _chosen_jobs(args, worlds, seeds)
         if args.traces:
             args.traces.mkdir(parents=True, exist_ok=True)

@@ -140,6 +140,7 @@ def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
         "cuda": savings(cuda),
         "cuda_streams": {**_groups(cuda, _by_shape, savings), **_savings_by_switch(cuda)},
         "cuda_promises": _groups(cuda, _by_request, promises),
+        "unlike": _groups(results.get("unlike", []), lambda result: result.gpu, savings),
         "lookahead": {**_savings_by_switch(lookahead), **_groups(lookahead, _by_shape, savings)},
     }
     return {name: some for name, some in found.items() if some}

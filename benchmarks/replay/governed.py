@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -28,6 +28,7 @@ from clfreq.governor.measure.profile import Profile
 from clfreq.governor.profiles import Stored
 from clfreq.governor.summary import summarise
 from clfreq.gpu import Capabilities, Sample, Utilisation
+from clfreq.gpu.amd import POWER_LAGS_S
 from clfreq.gpu.base import MEMORY_LAG_S
 from clfreq.keeper.client import Grant
 from clfreq.model.library import Model
@@ -36,6 +37,7 @@ from clfreq.wire import shim
 ANALYSIS_S = 0.3
 ERRAND_S = 0.0003  # a round trip to the keeper that sets nothing
 COUNTER_READ_S = 0.003
+POWER_NOISE = 0.03  # of each reading of hwmon's sensor
 CLOCKS_DIFFER_S = 0.005  # between ranks, as a standard deviation
 OPERATIONS = 100_000  # in a kernel, so that its counts give its shares
 
@@ -55,11 +57,11 @@ class Nvml:
     def sample(self) -> Sample:
         return Sample(*self._gpu.reached, self._gpu.power_w)
 
-    def energy_j(self) -> float:
+    def energy_j(self) -> float | None:
         self._take(COUNTER_READ_S)
         return self._gpu.counter_j
 
-    def memory_utilisation(self) -> float:
+    def memory_utilisation(self) -> float | None:
         return self._gpu.memory_utilisation
 
     def utilisation(self) -> Utilisation | None:
@@ -67,6 +69,27 @@ class Nvml:
         if not self._gpu.world.has_utilisations:
             return None
         return Utilisation(MEMORY_LAG_S, self._gpu.busy_share, {"dram_util": self._gpu.memory_utilisation})
+
+
+class Hwmon(Nvml):
+    """Those of a card in sysfs: a power sensor in whole watts, or a counter that moves all the time, or neither."""
+
+    def __init__(self, gpu: VirtualGpu, take: Callable[[float], None]) -> None:
+        super().__init__(gpu, take)
+        self.capabilities = Capabilities(gpu.table, True, gpu.table.top, None, energy_moves_in_steps=False)
+        if gpu.world.sensor == "power":
+            self.capabilities = replace(self.capabilities, power_lag_s=POWER_LAGS_S["power1_input"])
+        self._sensor, self._random = gpu.world.sensor, Random(gpu.due_s)
+
+    def sample(self) -> Sample:
+        power_w = round(self._gpu.power_w * self._random.gauss(1, POWER_NOISE))
+        return Sample(self._gpu.reached.core_mhz, None, None if self._sensor == "none" else power_w)
+
+    def energy_j(self) -> float | None:
+        return self._gpu.energy_j if self._sensor == "counter" else None
+
+    def memory_utilisation(self) -> None:
+        return None
 
 
 class Keeper:
@@ -112,7 +135,7 @@ class VirtualMachine:
         self.is_one_of_several_ranks, self.to_wall_s = is_one_of_several_ranks, to_wall_s
         self.cache = Cache(Path(os.devnull))  # only binaries would use it
         self._gpu, self._profiles = gpu, profiles
-        self._nvml = Nvml(gpu, self._take)
+        self._nvml = (Nvml if gpu.world.sensor == "nvml" else Hwmon)(gpu, self._take)
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         self._errand_s = 0.0
@@ -244,6 +267,7 @@ def run(
     lookahead: str = "next",
     trace: Path | None = None,
     clocks_differ_s: float = CLOCKS_DIFFER_S,
+    mode: str = "",
 ) -> Governed:
     """``profiles`` are those that an earlier run left."""
     learned, governors = dict(profiles or {}), []
@@ -256,5 +280,5 @@ def run(
         governors.append(Governor(VirtualMachine(gpu, len(program.ranks) > 1, stored, to_wall_s), env))
         return governors[-1]
 
-    outcome = play(program, switch_s, seed, governor_for, settings_for(policy, program.host_w, limit_on))
+    outcome = play(program, switch_s, seed, governor_for, settings_for(policy, program.host_w, limit_on, mode))
     return Governed(outcome, [governor.report() for governor in governors], learned, governors)

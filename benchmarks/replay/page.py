@@ -106,6 +106,16 @@ def _cuda(figures: Figures) -> Rows:
     return rows
 
 
+def unlike(groups: Mapping[str, Figures]) -> Rows:
+    rows = [["GPU", *_for_each_policy("the oracle saves", "first run", "second")]]
+    rows[0] += ["Runs", "Over 1% more energy", "Over the limit"]
+    for label, summary in groups.items():
+        cells = [percent(summary[policy][name]["saving"]) for policy in NAMES for name in ("oracle", *RUNS)]
+        faults = [sum(summary[one][run][key] for one in NAMES for run in RUNS) for key in ("wasted", "over_cap")]
+        rows.append([label, *cells, *map(str, (len(RUNS) * sum(summary[one]["runs"] for one in NAMES), *faults))])
+    return rows
+
+
 def _at(figures: Figures, *keys: str) -> Any:
     """None where it was not run."""
     found: Any = figures
@@ -160,6 +170,8 @@ def _tables(figures: Figures) -> Iterator[tuple[str, Rows]]:
         yield "CUDA programs", _cuda(figures)
         yield "CUDA programs, savings", _savings(figures["cuda"])
         yield "CUDA programs, the limit and the report", _promises(figures["cuda_promises"])
+    if "unlike" in figures:
+        yield "Unlike GPUs", unlike(figures["unlike"])
     if len(rows := seeds(figures)) > 1:
         yield "By seed", rows
 

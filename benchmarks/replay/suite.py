@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from virtual import Program, Truth, cuda, play, shapes
+from virtual import Program, Truth, cuda, play, shapes, unlike
 from virtual.baselines import baselines, play_single_clock, single_clock
 from virtual.calculated import Calculated
 from virtual.geepafs import play_geepafs
@@ -24,7 +24,7 @@ from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
 from replay import governed
 from replay.results import FIRST, GEEPAFS, OTHER_LIMITS, POLICIES, SECOND, Request, Result, Run
 
-PARTS = ("streams", "limits", "single", "lookahead", "peer", "cuda", "cost")
+PARTS = ("streams", "limits", "single", "lookahead", "peer", "cuda", "unlike", "cost")
 SECONDS, PEER_SECONDS = 60.0, 25.0
 SWITCHES_S = (0.005, 0.05, 0.2)
 SECOND_SEED = 1_000_003  # added for a second run, which has other noise
@@ -39,6 +39,15 @@ PEER_GROUPS = {
     "steady": ("one long kernel", "short kernels", "alternating, 2 ms"),  # any 0.2 s are like any other
     "phased": ("alternating, long", "phases", "size change", "twelve applications"),
 }
+UNLIKE_SHAPES = (
+    *PEER_GROUPS["steady"],
+    "alternating, long",
+    "phases",
+    "idle gaps",
+    "no source",
+    "fine gaps",
+    "host-bound",
+)
 GROUPS = {"basic": tuple(shapes.BASIC_SHAPES), "all": tuple(shapes.SHAPES), **PEER_GROUPS}
 
 
@@ -106,7 +115,7 @@ class _Bench:
     def _rivals(self, request: Request) -> dict[str, Score]:
         """The paper's model waits at each launch, which has a meaning only where commands run one after another."""
         job, rivals = self._job, {}
-        if request in POLICIES and job.part != "lookahead":
+        if request in POLICIES and job.part not in ("lookahead", "unlike"):
             if isinstance(self._baselines, Calculated):
                 rivals["paper"] = self._baselines.paper(request.policy)
             clocks = single_clock(job.world.table, job.site_apps or job.world.apps, request.policy.cap)
@@ -195,6 +204,14 @@ def cuda_jobs(worlds: Sequence[World], seed: int, is_quick: bool = False, second
         name, switch_s = names[(i + seed) % len(names)], SWITCHES_S[i % len(SWITCHES_S)]
         found.append(Job("cuda", name, partial(cuda.stream, name), world, switch_s, draw(), seconds))
     return _with_sites(found[: len(names) if is_quick else None], worlds)
+
+
+def unlike_jobs(seed: int, is_quick: bool = False, seconds: float = SECONDS) -> list[Job]:
+    draw, found = partial(Random(seed).randrange, 1 << 30), []
+    for i, world in enumerate(unlike.worlds()):
+        for j, name in enumerate([UNLIKE_SHAPES[i]] if is_quick else UNLIKE_SHAPES):
+            found.append(Job("unlike", name, shapes.SHAPES[name], world, SWITCHES_S[(i + j) % 3], draw(), seconds))
+    return found
 
 
 def cost(worlds: Sequence[World], seed: int) -> dict[str, float]:

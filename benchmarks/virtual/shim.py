@@ -35,13 +35,14 @@ class ShimRules:
     sends_every_start: bool = False  # a short launch's too, with the next batch
 
 
-def settings_for(policy: Policy, host_w: float = 0.0, limit_on: str = "wall") -> tuple[str, ...]:
+def settings_for(policy: Policy, host_w: float = 0.0, limit_on: str = "wall", mode: str = "") -> tuple[str, ...]:
     """The values of ``settings.VARIABLES`` that ask for this."""
     values = {
         "CLFREQ_POLICY": policy.name,
         "CLFREQ_MAX_SLOWDOWN": "" if policy.max_slowdown is None else f"{100 * policy.max_slowdown:.10g}%",
         "CLFREQ_HOST_WATTS": f"{host_w:g}" if host_w else "",
         "CLFREQ_LIMIT_ON": limit_on,
+        "CLFREQ_MODE": mode,
     }
     return tuple(values.get(name, "") for name in VARIABLES)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from random import Random
+from typing import Literal
 
 import numpy as np
 
@@ -22,6 +23,8 @@ ERRATIC = ("Sobel5", "Sobel7")  # their rows show less energy at 135 MHz than at
 DENSE_CLOCKS, NEIGHBOURS = 100, 4
 IDLE_SHARE = 0.6  # of the least power that an application draws at the same clocks; the sweeps have no idle rows
 SLEEP_AFTER_S = 0.25  # of idling, after which a GPU that is not locked falls to its lowest clocks
+
+Sensor = Literal["nvml", "power", "counter", "none"]  # NVML has both of those, and memory utilisation
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class World:
     idle_w: list[float]
     model: Model
     has_utilisations: bool = False  # measured ones
+    sensor: Sensor = "nvml"
 
     @cached_property
     def stock(self) -> int:
