@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from cluster.machine import NOBODY, Service, as_user, needs_root, public, scratch
+from made_up_cards import make
 from support import CLFREQ, ROOT, run
 
 from clfreq.core.clocks import Clocks
@@ -165,3 +166,16 @@ def test_a_wrong_rule_is_named(tmp_path, text, cause):
     (tmp_path / "c").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_site(tmp_path / "c")
+
+
+@needs_root
+def test_the_unit_may_write_only_the_files_of_the_cards_that_it_serves(tmp_path, monkeypatch):
+    amd, _, xe = make(monkeypatch, tmp_path, "range", "i915", "xe")
+    (tmp_path / "rules").write_text("gpus = 03:00.0 09:00.0")
+    set_up(root := scratch(), "--install", "--config", tmp_path / "rules")
+    (rights,) = (root / install.UNIT.with_suffix(".service.d")).iterdir()
+    files = "power_dpm_force_performance_level", "pp_dpm_sclk", "pp_od_clk_voltage"
+    expected = [*(amd / "device" / name for name in files), xe / "device/tile0/gt0/freq0/max_freq"]
+    assert re.findall(r'ReadWritePaths="-(.*)"', rights.read_text()) == list(map(str, expected))
+    set_up(root, "--uninstall")
+    assert not rights.parent.exists()

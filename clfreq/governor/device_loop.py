@@ -22,6 +22,7 @@ from clfreq.model.library import Model
 
 SAMPLED_POWER_S = 0.025  # between samples, where they are the only source of energy
 IDLE_SAMPLE_S = 1.0
+DOZE_AFTER_S, DOZING_SAMPLE_S = 2.0, 10.0  # a card falls asleep after 5 s without a reading
 COUNT_FOR_S = 1.0  # into a gap
 MAX_CONTROLLERS = 8
 UNGOVERNED = Configured(Settings(mode="off"))
@@ -38,6 +39,8 @@ class Setup:
     has_counter: bool  # or else no power to sample either
     options: Options
     energy_moves_in_steps: bool = True
+    power_lag_s: float = 0.0
+    may_sleep: bool = False
 
 
 class Port(Protocol):
@@ -59,7 +62,9 @@ class DeviceLoop:
     def __init__(self, setup: Setup, model: Model, port: Port, listener: Listener | None = None) -> None:
         space = ClockSpace(setup.table, model, setup.stock)
         space.limit(setup.low, setup.high)
-        self.meter = Meter(space, SteppingCounter() if setup.energy_moves_in_steps else FlowingCounter())
+        self.meter = Meter(
+            space, SteppingCounter() if setup.energy_moves_in_steps else FlowingCounter(setup.power_lag_s)
+        )
         self.lease = Lease(port.ask)
         self.configured = UNGOVERNED
         self.decision = Decision(NO_LEASE, Reason.IDLE)
@@ -80,6 +85,11 @@ class DeviceLoop:
     def nap_s(self) -> float:
         """For how long nothing need be posted, unless a turn is due sooner."""
         return self.decision.nap_s if self.is_in_line and not self.meter.counter.is_searching else 0.0
+
+    @property
+    def is_dozing(self) -> bool:
+        """Whether readings are rare, so that an idle card can fall asleep."""
+        return self._setup.may_sleep and self.meter.idle_s > DOZE_AFTER_S
 
     def post(self, event: Event) -> None:
         self._inbox.append(event)
@@ -155,4 +165,6 @@ class DeviceLoop:
     def _sample_in_s(self, now_s: float) -> float:
         if self.meter.timeline.is_settling:
             return self.meter.timeline.look_in_s(now_s)
+        if self.is_dozing:
+            return DOZING_SAMPLE_S
         return IDLE_SAMPLE_S if self._setup.has_counter else SAMPLED_POWER_S

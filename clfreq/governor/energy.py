@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+ASLEEP_W = 1e-3
 STEP_S = 0.1  # the counter moves this often, so its energy may be that much out of date
 STUCK_AFTER_S = 0.4  # without a move
 IMPOSSIBLE = 3.0  # times the power limit
@@ -89,11 +90,18 @@ class Energy:
         check.lowest_w, check.highest_w = min(check.lowest_w, power_w), max(check.highest_w, power_w)
         check.samples += 1
 
+    def slept(self, now_s: float) -> None:
+        """In place of a sample. It draws next to nothing."""
+        self.sampled(now_s, ASLEEP_W if self._power_w else None)
+
     def counted(self, count: Count) -> float:
         """Returns the energy from an arbitrary zero, with no step where the source changes."""
         if self.is_counted and count.began_s >= self._latest.began_s:  # else a report's reading has overtaken it
             self._take(count)
-        return self._last_j if self.is_counted else self._last_j + self._uncounted_j - self._skipped_j
+        if self.is_counted:
+            return self._last_j
+        unsampled_j = (self._power_w or 0) * ((count.began_s + count.ended_s) / 2 - self._sampled_s)
+        return self._last_j + self._uncounted_j + unsampled_j - self._skipped_j
 
     def _take(self, count: Count) -> None:
         self._latest = count
@@ -138,10 +146,6 @@ class Energy:
         uncounted_s = self._sampled_s - self._moved.ended_s
         if self._uncounted_j and self._silent_s <= max(SILENCE_S, SILENT_SHARE * uncounted_s):
             return {"energy_j": counted_j + self._uncounted_j, "counter_j": None, "energy_from": "power"}
-        if not self.has_readings:
-            self._note(
-                f"the energy of {self._name} is unknown: it shows no power, so the model alone says what saves energy"
-            )
-        elif not self.is_counted:
+        if self.has_readings and not self.is_counted:
             self._note(f"the energy of {self._name} is unknown: neither its counter nor its power was read throughout")
         return UNKNOWN

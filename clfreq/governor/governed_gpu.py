@@ -22,6 +22,7 @@ from clfreq.governor.machine import Machine
 from clfreq.governor.measure import events
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.ledger import PAUSE_S
+from clfreq.governor.measure.savings import assumed_w
 from clfreq.governor.measure.workload import Workload
 from clfreq.governor.profiles import Guarded
 from clfreq.governor.recorder import Recorder
@@ -89,9 +90,8 @@ def _setup(gpu: Gpu, idle_mhz: int, top_mem_mhz: int, has_counter: bool, lookahe
     stock = table.nearest(stock.core_mhz, min(stock.mem_mhz, top_mem_mhz))
     low = Clocks(0, top_mem_mhz if capabilities.memory_is_fixed else 0)
     high = Clocks(max(table.pairs).core_mhz, top_mem_mhz)
-    return Setup(
-        table, stock, low, high, has_counter, Options(lookahead, resting_mhz), capabilities.energy_moves_in_steps
-    )
+    sensors = capabilities.energy_moves_in_steps, capabilities.power_lag_s, capabilities.may_sleep
+    return Setup(table, stock, low, high, has_counter, Options(lookahead, resting_mhz), *sensors)
 
 
 def _caution(settings: Settings) -> tuple[object, ...]:
@@ -129,13 +129,12 @@ class GovernedGpu:
         self._readback = Readback(gpu.name)
         self._has_strayed = False  # whether the clocks have ever been other than the meter was told
         self._keeper_errands, self._counter_errands = machine.errands(), machine.errands()
+        self._has_readings = self.recorder.energy.has_readings
         self._memory, idle = StockMemory(gpu.table), gpu.capabilities.comparable(gpu.sample())
         self._memory.learns_from(self._now_s(), idle.mem_mhz)  # a context is load enough for some GPUs
         setup = _setup(
             gpu, idle.core_mhz or 0, self._memory.mhz, not self.recorder.energy.wants_samples, context.lookahead
         )
-        if covers := gpu.capabilities.power_covers:
-            context.note(f"the energy of {gpu.name} is that of {covers}")
         model, model_file = machine.model(gpu, context.note)
         self._trace = context.tracer.follow(gpu.name, setup, model_file)
         self.loop = DeviceLoop(setup, model, self, self._after_turn)
@@ -195,6 +194,8 @@ class GovernedGpu:
             self.settings = min(busy, key=_caution)._replace(strict=False)
             if any(one.limit_on == "gpu" and one.policy.cap is not None for one in busy):  # the stricter of the two
                 self.settings = self.settings._replace(limit_on="gpu")
+            if not self._has_readings:  # nothing would show that a slowdown does not pay, so time is charged for
+                self.settings = self.settings._replace(host_w=self.settings.host_w + assumed_w(self.gpu.table))
             configured = events.Configured(self.settings)
             if self._is_coupled:
                 configured = events.Configured(self.settings, True, self._context.machine.to_wall_s)
@@ -293,7 +294,7 @@ class GovernedGpu:
         if now_s >= self._restore_at_s:
             self._restore_at_s = math.inf
             self._keeper_errands.run(self._keeper.end, self._ended)
-        if self.recorder.energy.wants_samples and not self.is_lost:
+        if self.recorder.energy.wants_samples and not self.is_lost and not loop.is_dozing:
             loop.due_s = min(loop.due_s, now_s + SAMPLED_POWER_S)
         if self._trace:
             self._trace(loop, now_s, news)

@@ -12,6 +12,7 @@ from clfreq.governor.measure.workload import Workload
 from clfreq.gpu import Gpu, GpuError, Sample
 
 MAX_POINTS, FINEST_S = 2000, 0.02
+ASLEEP = Sample(0, None, 0.0)
 
 
 class Point(NamedTuple):
@@ -35,8 +36,12 @@ class Recorder:
         return Count(began_s, self._now_s(), energy_j)
 
     def sample(self, now_s: float, workload: Workload | None) -> Sample:
-        sample = self._gpu.sample()
-        self.energy.sampled(now_s, sample.power_w)
+        if self._gpu.capabilities.may_sleep and self._gpu.is_asleep():
+            sample = ASLEEP
+            self.energy.slept(now_s)
+        else:
+            sample = self._gpu.sample()
+            self.energy.sampled(now_s, sample.power_w)
         if not self.points or now_s - self.began_s - self.points[-1].at_s >= self._every_s:
             self.points.append(Point(now_s - self.began_s, sample, workload))
         if len(self.points) > MAX_POINTS:

@@ -24,6 +24,7 @@ from clfreq.gpu.sysfs_setter import Control, Dial, Value, Values
 KFD = Path("/sys/class/kfd/kfd")
 AUTO, MANUAL, DETERMINISM = "auto", "manual", "perf_determinism"
 LEAST_LEVELS = 4  # a card that lists fewer shows only its lowest, current and highest clocks
+POWER_LAGS_S = {"power1_input": 0.05, "power1_average": 0.25}  # the better one first; firmware does not publish them
 _ERASED = ("OD_MCLK", "CCLK_RANGE")  # sections, as an APU leaves the level manual
 _OVERDRIVE = (
     "echo options amdgpu ppfeaturemask=$(($(cat /sys/module/amdgpu/parameters/ppfeaturemask) | 0x4000))"
@@ -68,7 +69,7 @@ class AmdGpu(SysfsGpu):
         maximum, offset = partial(self._read_row, "OD_SCLK", "1"), partial(self._read_row, "OD_SCLK_OFFSET", "")
         return {
             "level": Dial(self._level, self._read_level, lambda level: sysfs.write(self._level, str(level)), True),
-            "maximum": Dial(self._overdrive, maximum, partial(self._commit, "s 1", maximum)),
+            "maximum": Dial(self._overdrive, maximum, partial(self._write_maximum, maximum)),
             "offset": Dial(self._overdrive, offset, partial(self._commit, "s", offset)),
             "others": Dial(self._overdrive, self._read_others, None),
             "top level": Dial(self._levels, None, self._write_levels),
@@ -104,6 +105,17 @@ class AmdGpu(SysfsGpu):
             if before is None or error.kind not in CHANGED_NOTHING or not self._unstage(f"{command} {before}"):
                 raise GpuError(ErrorKind.FAILED, str(error)) from None
             raise
+
+    def _write_maximum(self, read: Callable[[], int], mhz: Value) -> None:
+        """An Instinct card hides what is staged, and may commit with it a minimum that was given up long ago."""
+        before_mhz = self._minimum_mhz()
+        self._commit("s 1", read, mhz)
+        if before_mhz and (self._minimum_mhz() or 0) > before_mhz:
+            self._commit("s 0", partial(self._read_row, "OD_SCLK", "0"), before_mhz)
+
+    def _minimum_mhz(self) -> int | None:
+        row = parse_overdrive(sysfs.read_if_there(self._overdrive)).get("OD_SCLK", {}).get("0")
+        return row[0] if row else None
 
     def _unstage(self, command: str) -> bool:
         with contextlib.suppress(GpuError):
@@ -214,7 +226,8 @@ class AmdGpu(SysfsGpu):
     def _described(self, capabilities: Capabilities) -> Capabilities:
         is_offset = "OD_SCLK_OFFSET" in parse_overdrive(sysfs.read_if_there(self._overdrive))
         caveat = "the whole APU, with its processor" if self._is_apu and self._power else None
-        return replace(capabilities, core_is_nominal=is_offset, energy_moves_in_steps=False, power_covers=caveat)
+        lag_s = POWER_LAGS_S[self._power[0].name] if self._power else 0.0
+        return replace(capabilities, core_is_nominal=is_offset, power_lag_s=lag_s, power_covers=caveat)
 
     # Readings.
 
@@ -225,8 +238,7 @@ class AmdGpu(SysfsGpu):
 
     @cached_property
     def _power(self) -> list[Path]:
-        """The instant reading first, since the average lags."""
-        return [path for name in ("power1_input", "power1_average") if (path := self.card.hwmon / name).exists()]
+        return [path for name in POWER_LAGS_S if (path := self.card.hwmon / name).exists()]
 
     def _power_limit_w(self) -> float | None:
         return (self.card.reading(self.card.hwmon / "power1_cap") or 0) / 1e6 or None

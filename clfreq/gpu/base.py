@@ -78,6 +78,8 @@ class Capabilities:
     sets_a_cap: bool = False  # rather than a clock, so that a busy GPU may run somewhat below what was set
     core_is_nominal: bool = False  # the table's core clocks are in order, but are not those that the sensor shows
     energy_moves_in_steps: bool = True  # ten times a second, and not all the time
+    power_lag_s: float = 0.0  # for which its sampled power still shows what was before
+    may_sleep: bool = False  # when it is idle, unless readings keep it awake
     power_covers: str | None = None  # where that is not the whole card and nothing else
     has_power_sensor: bool = True  # else a sample's power is only the energy counter's pace
 

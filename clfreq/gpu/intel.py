@@ -109,7 +109,7 @@ class IntelGpu(SysfsGpu):
     def _described(self, capabilities: Capabilities) -> Capabilities:
         is_of_package = self._counter is not None and self._counter.name == "energy2_input"
         caveat = "its package alone, without its memory" if is_of_package else None
-        return replace(capabilities, energy_moves_in_steps=False, power_covers=caveat, has_power_sensor=False)
+        return replace(capabilities, power_covers=caveat, has_power_sensor=False)
 
     # Readings.
 

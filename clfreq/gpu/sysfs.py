@@ -92,6 +92,10 @@ class Card:
     def is_asleep(self) -> bool:
         return read_if_there(self.device / "power/runtime_status") in ("suspended", "suspending")
 
+    def may_sleep(self) -> bool:
+        is_managed = read_if_there(self.device / "power/runtime_status") not in ("", "unsupported")
+        return is_managed and read_if_there(self.device / "power/control") != "on"
+
     def reading(self, path: Path) -> int | None:
         """A sensor's. None if it is absent or gives no number, as while the card is being reset."""
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -106,22 +107,33 @@ class SysfsGpu(ABC):
         found = found_in(self._journal(self.uuid))
         return control if control and not found else self.control(found)
 
-    @cached_property
-    def capabilities(self) -> Capabilities:
-        try:
-            control = self._owners_control()
-        except GpuError as error:
-            if error.kind is ErrorKind.LOST:
-                raise
-            self._table = self._table_of(self._listed_mhz() or steps(*ANY_CLOCK))
-            mend = error.mend if isinstance(error, Unsettable) else None
-            return self._described(Capabilities(self._table, True, self._table.top, None, str(error), mend=mend))
+    def _wake(self) -> None:
+        """Newer kernels refuse to read a sleeping card. It stays awake for seconds after its device file was open."""
+        with contextlib.suppress(OSError):
+            if self.device_file and self.is_asleep():
+                os.close(os.open(self.device_file, os.O_RDWR | os.O_NONBLOCK))
+
+    def _controllable(self, control: Control) -> Capabilities:
         paths = [self.dials[name].path for name in control.capped_at(control.ceiling_mhz)]
         ceiling = Clocks(control.ceiling_mhz, control.table.top.mem_mhz)
         is_writable = all(os.access(path, os.W_OK) for path in paths)
-        return self._described(
-            Capabilities(control.table, True, ceiling, None, may_set_here=is_writable, sets_a_cap=True)
-        )
+        return Capabilities(control.table, True, ceiling, None, may_set_here=is_writable, sets_a_cap=True)
+
+    def _observable(self, error: GpuError) -> Capabilities:
+        self._table = self._table_of(self._listed_mhz() or steps(*ANY_CLOCK))
+        mend = error.mend if isinstance(error, Unsettable) else None
+        return Capabilities(self._table, True, self._table.top, None, str(error), mend=mend)
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        self._wake()
+        try:
+            found = self._controllable(self._owners_control())
+        except GpuError as error:
+            if error.kind is ErrorKind.LOST:
+                raise
+            found = self._observable(error)
+        return self._described(replace(found, energy_moves_in_steps=False, may_sleep=self.card.may_sleep()))
 
     @property
     def table(self) -> ClockTable:

@@ -13,7 +13,7 @@ from clfreq.governor.measure.ledger import PAUSE_S, Booking, Ledger, Paused
 from clfreq.governor.measure.meetings import Calendar
 from clfreq.governor.measure.peers import Peers
 from clfreq.governor.measure.phases import Phases
-from clfreq.governor.measure.power import Counter, Power
+from clfreq.governor.measure.power import Counter, Power, Window, idle_shares
 from clfreq.governor.measure.profile import Learned, Profile
 from clfreq.governor.measure.queues import LATENCY_S, Queues, Stretch
 from clfreq.governor.measure.rates import Reading
@@ -55,7 +55,7 @@ class Meter:
         self._kinds: dict[str, Kind] = {}  # the latest last
         self._latest: Workload | None = None  # whose span closed last
         self._awaits_first_span = False  # after a pause, which any work may follow
-        self._resumed_s = self._turn_began_s = self._memory_read_s = -math.inf
+        self._woke_s = self._resumed_s = self._turn_began_s = self._memory_read_s = -math.inf
 
     @property
     def workloads(self) -> list[Workload]:
@@ -64,6 +64,11 @@ class Meter:
     @property
     def peers(self) -> Peers | None:
         return self._ledger.peers
+
+    @property
+    def idle_w(self) -> float:
+        """In short gaps at stock. Zero until there has been one to measure."""
+        return max(self._gpu.power.watts.value(idle_shares(STOCK, self.space.table, 1)), 0)
 
     def _kernel(self, launch: Launch) -> Workload:
         """The workload of a kind on its own."""
@@ -183,7 +188,7 @@ class Meter:
         gap_s = self._queues.idle_s(at_s)
         if gap_s > PAUSE_S:
             self._ledger.bookings.append(Paused())
-            self._awaits_first_span, self._latest = True, None
+            self._awaits_first_span, self._latest, self._woke_s = True, None, at_s
         if gap_s > FLUSH_AFTER_S:
             self._resumed_s = at_s
 
@@ -241,9 +246,15 @@ class Meter:
         is_at_stock = self.timeline.in_force == STOCK and not self.timeline.is_settling
         return bool(self.workload and self.workload.record.wants_utilisation and is_at_stock and not self.is_shared)
 
+    def _is_blurred(self, window: Window) -> bool:
+        """A sensor that lags still shows the clocks, or the pause, that came before."""
+        lag_s = self.counter.lag_s
+        return bool(lag_s) and max(self.timeline.changed_s, self._woke_s) > window.start_s - lag_s
+
     def _counted(self, event: events.Counted) -> None:
         steady_s = event.at_s - max(self._turn_began_s, self.timeline.changed_s)
-        if window := self.counter.reading(event.at_s, event.energy_j, STEADY_PERIODS if steady_s > STEADY_S else 1):
+        window = self.counter.reading(event.at_s, event.energy_j, STEADY_PERIODS if steady_s > STEADY_S else 1)
+        if window and not self._is_blurred(window):
             self._gpu.power.counted(window)
         if event.utilisation and self.workload and self.wants_utilisation:
             own_s = min(steady_s, event.at_s - self._resumed_s)

@@ -57,6 +57,8 @@ class Search(NamedTuple):
 class SteppingCounter:
     """Says when to read a counter that moves ten times a second, which costs 3 ms, and when that value stood."""
 
+    lag_s = 0.0
+
     def __init__(self) -> None:
         self.read_at_s = -math.inf
         self._moved_s: float | None = None  # a moment at which it moved
@@ -109,8 +111,8 @@ class FlowingCounter:
 
     is_searching = False
 
-    def __init__(self) -> None:
-        self.read_at_s = -math.inf
+    def __init__(self, lag_s: float) -> None:
+        self.read_at_s, self.lag_s = -math.inf, lag_s
         self._last: tuple[float, float] | None = None
 
     def reading(self, now_s: float, energy_j: float, periods: int) -> Window | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clfreq.core.clocks import Clocks
+from clfreq.core.clocks import Clocks, ClockTable
 from clfreq.governor.measure.account import Account
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.comparison import disagree
@@ -28,11 +28,15 @@ class Totals(NamedTuple):
     compared: float  # the share of the time away from stock whose figures were measured
 
 
+def assumed_w(table: ClockTable) -> float:
+    return ASSUMED_LOAD * (table.power_limit_w or ASSUMED_LIMIT_W)
+
+
 def stock_power_w(record: Record) -> float:
     if record.stock_w:
         return record.stock_w.value
     curve = record.estimate.curve()
-    return curve.stock_power_w or ASSUMED_LOAD * (curve.table.power_limit_w or ASSUMED_LIMIT_W)
+    return curve.stock_power_w or assumed_w(curve.table)
 
 
 class Savings:

@@ -34,7 +34,9 @@ class Workload:
 
     @property
     def is_analysed(self) -> bool:
-        return any(kind.evidence.shares for kind in self.mix)
+        """A launch that was seen before its analysis may since have joined another kind than the mix has."""
+        launches = (share.launch for share in self.record.shares())
+        return any(kind.evidence.shares for kind in self.mix) or any(launch.evidence.shares for launch in launches)
 
     @property
     def label(self) -> str:
