@@ -15,9 +15,11 @@ from clfreq.core import settings
 from clfreq.core.errors import ControlError, InputError, say
 from clfreq.system import spawn
 from clfreq.taps import cuda, jobs, shim, startup
+from clfreq.wire import hello
 
 if TYPE_CHECKING:
     from clfreq.reports import Report
+    from clfreq.reports.words import Entry
 
 Values = dict[str, str]  # of the policy, the slowdown and the mode
 _CACHED_BUILD = "create_built_program_from_source_cached"
@@ -25,7 +27,8 @@ _CACHED_BUILD = "create_built_program_from_source_cached"
 _lock = threading.RLock()
 _parents_job = os.environ.get(jobs.VARIABLE)
 _job = jobs.of_family(startup.FAMILY, os.environ) if startup.armed_in else _parents_job  # the latest
-_is_governed_from_outside = startup.armed_in or (os.environ.get("CLFREQ_POLICY") and "_CLFREQ_GOVERNOR" in os.environ)
+_is_asked_for = os.environ.get("CLFREQ_POLICY") or os.environ.get("CLFREQ_MODE", "").strip().lower() == "observe"
+_is_governed_from_outside = startup.armed_in or (_is_asked_for and "_CLFREQ_GOVERNOR" in os.environ)
 # What install() set, then what each open managed() block did. The last one holds, and None is off.
 _layers: dict[object, Values | None] = {"base": settings.resolve() if _is_governed_from_outside else None}
 _said: set[str] = set()
@@ -140,32 +143,68 @@ def uninstall() -> None:
     _set(None)
 
 
+def _ask(request: bytes) -> Entry | None:
+    """None where no governor runs, or it has fallen silent."""
+    is_silent = shim.is_loaded() and shim.controls().ask(b"sync")
+    with contextlib.suppress(OSError):
+        if _job and not is_silent and (reply := hello.ask(hello.connect(_job), request)):
+            return reply.report
+    return None
+
+
+class Block:
+    """What ``managed`` gives. It prints, and shows in a notebook, as its report does."""
+
+    def __init__(self, policy: str) -> None:
+        self._policy, self._before = policy, _ask(hello.MARK)
+        self._after: Entry | None = None
+        self._is_open = True
+
+    def _close(self) -> None:
+        self._after, self._is_open = _ask(hello.MARK), False
+
+    def report(self) -> Report:
+        """The job from the start of the block to its end, or up to now while it is open."""
+        from clfreq.reports import Report, block
+
+        if (self._is_open or self._after) and (job := _ask(hello.MARKED_REPORT)):
+            return Report(block.between(job, self._before or block.NO_MARK, self._after or job["mark"]))
+        return Report.empty(self._policy, "off")
+
+    def __repr__(self) -> str:
+        return str(self.report())
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
+
 @contextlib.contextmanager
 def managed(
     policy: str | None = None, max_slowdown: float | str | None = None, mode: str | None = None
-) -> Iterator[None]:
-    """``install`` for one block, after which whatever held before holds again."""
-    block, values = object(), settings.resolve(policy, max_slowdown, mode)
+) -> Iterator[Block]:
+    """``install`` for one block, after which whatever held before holds again. The block has its own ``report()``."""
+    values = settings.resolve(policy, max_slowdown, mode)
+    block = Block(values["CLFREQ_POLICY"])
     try:
         with _lock:
             _layers[block] = values
             _apply()
-        yield
+        yield block
     finally:
-        with _lock:  # blocks in different threads need not end in order
-            del _layers[block]
-            _apply()
+        try:
+            block._close()
+        finally:
+            with _lock:  # blocks in different threads need not end in order
+                del _layers[block]
+                _apply()
 
 
 def report() -> Report:
     """The job so far. It waits for pending analyses, prints as a table, and ``to_dict()`` gives the JSON."""
     from clfreq.reports import Report
-    from clfreq.wire import hello
 
-    is_silent = shim.is_loaded() and shim.controls().ask(b"sync")
-    with contextlib.suppress(OSError):
-        if _job and not is_silent and (reply := hello.ask(hello.connect(_job), hello.REPORT)):
-            return Report(reply.report)
+    if job := _ask(hello.REPORT):
+        return Report(job)
     values = _layers[next(reversed(_layers))] or settings.resolve()
     return Report.empty(values["CLFREQ_POLICY"], "off")
 

@@ -9,7 +9,7 @@ from clfreq.taps import routes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of shell commands")
-    parser.epilog = 'After eval "$(clfreq env)", any program that is started with CLFREQ_POLICY set is governed.'
+    parser.epilog = 'After eval "$(clfreq env)", CLFREQ_POLICY or CLFREQ_MODE=observe takes effect in any program.'
 
 
 def run(args: argparse.Namespace) -> int:

@@ -37,6 +37,7 @@ def command_of(args: argparse.Namespace) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mode", metavar="M", help="control (the default); observe: set nothing, and forecast; off")
     parser.add_argument("--report", metavar="F", help="a .json or .html file; %%r, %%h, %%p, %%j: rank, host, PID, job")
     parser.add_argument(
         "--summary",
@@ -69,6 +70,10 @@ def _why_no_launch(command: list[str], used_an_api: bool) -> str:
 def run(args: argparse.Namespace) -> int:
     command = command_of(args)
     env = {**os.environ, **variables_of(args)}
+    if args.mode is not None:
+        env["CLFREQ_MODE"] = settings.resolve(mode=settings.parse_word("--mode", args.mode, settings.MODES))[
+            "CLFREQ_MODE"
+        ]
     if args.report:
         env["CLFREQ_REPORT"] = _report_path(args.report)
     try:

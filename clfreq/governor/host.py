@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pwd
 import socket
+from functools import cache
 from pathlib import Path
 
 from clfreq.core.errors import ControlError
 from clfreq.keeper.callers import Caller
 from clfreq.keeper.client import KeeperClient
+from clfreq.wire import hello
 
 
 def _as_proc_names_it(pid: int) -> str:
@@ -30,6 +33,24 @@ def is_stopped(pid: int) -> bool:
     except (OSError, AttributeError):  # it has gone, or this Python or kernel lacks pidfd_open
         return False
     return state in (b"T", b"t")
+
+
+def command_of(pid: int) -> list[str]:
+    """Empty if it has gone."""
+    try:
+        words = Path(f"/proc/{_as_proc_names_it(pid)}/cmdline").read_bytes().removesuffix(b"\0")
+    except (OSError, AttributeError):
+        return []
+    return hello.abridged(map(os.fsdecode, words.split(b"\0"))) if words else []
+
+
+@cache
+def user() -> str:
+    """A container may have no name for it."""
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
 
 
 def has_service_outside_namespace() -> bool:

@@ -68,6 +68,7 @@ class Job:
         self.gpus: dict[str, GovernedGpu] = {}  # by UUID
         self.settings = Settings()  # for the report's title
         self.first_pid = 0
+        self.command: list[str] = []
         self.refusal: str | None = None  # why no process of the job may set clocks
         self.notices = Notices(self.processes)
         self.deferred: list[Deferred] = []

@@ -18,9 +18,14 @@ class Notices:
     def __init__(self, processes: Sequence[Process]) -> None:
         """``processes`` is the job's own list of those that are alive."""
         self.notes: list[str] = []
+        self.only_for_the_report: list[str] = []  # what holds for every such job is not worth a line each time
         self.untold: list[str] = []  # those that no process was there to print
         self.has_failed = False  # a strict process has
         self._processes = processes
+
+    @property
+    def all(self) -> list[str]:
+        return [*self.notes, *self.only_for_the_report]
 
     def note(self, message: str, to: Sequence[Process] = ()) -> None:
         message = printable(message)

@@ -24,7 +24,7 @@ from clfreq.governor.job import Deferred, Job
 from clfreq.governor.machine import ThisMachine
 from clfreq.governor.process import Process
 from clfreq.governor.programs import AnalysisThread, Programs
-from clfreq.governor.summary import summarise
+from clfreq.governor.summary import mark, summarise
 from clfreq.keeper.callers import Caller
 from clfreq.reports import Report
 from clfreq.system import log as log_file
@@ -50,6 +50,7 @@ class Server:
         self._woken, self._waker = socket.socketpair()
         self._machine = ThisMachine(self._wake)
         self._job = Job(self._machine, Programs(AnalysisThread(self._wake), self._wake), os.environ)
+        self._job.command = json.loads(os.environ.pop(hello.COMMAND, "[]"))
         self._selector = selectors.DefaultSelector()
         self._shims: dict[Process, Connection] = {}
         self._others: set[socket.socket] = set()  # connections that are not, or not yet, a shim's
@@ -193,11 +194,14 @@ class Server:
         elif first == hello.WRAPPER:
             self._is_wrapped = True
             self._listening.add(connection)
-        elif first in (hello.REPORT, hello.FINISH):
+        elif first in (hello.REPORT, hello.MARKED_REPORT, hello.FINISH):
             self._listening.add(connection)
             self._drain()
-            is_analysed = patience.for_a_report(self._job) if first == hello.REPORT else self._last_analyses()
-            self._once(None, is_analysed, partial(self._answer, connection, first == hello.FINISH))
+            is_analysed = self._last_analyses() if first == hello.FINISH else patience.for_a_report(self._job)
+            self._once(None, is_analysed, partial(self._answer, connection, first))
+        elif first == hello.MARK:
+            self._drain()
+            self._send(connection, hello.Reply(mark(self._job, time.monotonic()), [], False))
         else:
             if first:
                 with contextlib.suppress(OSError):
@@ -211,6 +215,7 @@ class Server:
         pid, connection = Caller.of(endpoint).pid, Connection(endpoint, counts_fd)
         problem = None if self._job.first_pid else log_file.start("governor", pid)
         process = self._job.join(pid, connection)
+        self._job.command = self._job.command or host.command_of(pid)
         if pid == 1 and not host.has_service_outside_namespace():
             self._job.refusal = _IS_INIT
         self._shims[process] = connection
@@ -285,21 +290,26 @@ class Server:
         if self._report_name:
             if left := len(patience.launched_and_pending(self._job)):
                 self._job.notices.note(f"the report lacks the analysis of {left} programs, which would hold up the end")
-            report = Report(summary or self._summary())
+            report = Report((summary or self._summary()) | {"notes": self._job.notices.all})
             try:
                 with self._beating():
                     report.save(Path(ranks.expand(self._report_name, self._job.first_pid or os.getpid())))
             except InputError as error:
                 self._job.notices.note(str(error))
 
-    def _answer(self, connection: socket.socket, is_final: bool) -> None:
+    def _answer(self, connection: socket.socket, request: bytes) -> None:
         notices, summary = self._job.notices, self._summary()
-        if is_final:
+        if request == hello.FINISH:
             self._is_wrapped = False
             self._write_report(summary)
+        elif request == hello.MARKED_REPORT:
+            summary["mark"] = mark(self._job, time.monotonic())
         is_left_set = self._job.settings.strict and not all(gpu["restored"] for gpu in summary["gpus"])
-        reply = hello.Reply(summary, notices.untold, notices.has_failed or is_left_set)
+        reply = hello.Reply(summary | {"notes": notices.all}, notices.untold, notices.has_failed or is_left_set)
         notices.untold = []
+        self._send(connection, reply)
+
+    def _send(self, connection: socket.socket, reply: hello.Reply) -> None:
         with contextlib.suppress(OSError):
             connection.settimeout(hello.PATIENCE_S)
             connection.sendall(json.dumps(reply._asdict()).encode())

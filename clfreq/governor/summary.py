@@ -9,27 +9,30 @@ from functools import cache, partial
 
 from clfreq import __version__
 from clfreq.core.clocks import Clocks
+from clfreq.core.policy import Policy
 from clfreq.core.settings import Settings
+from clfreq.governor import gpu_summary, host
 from clfreq.governor.control.choice import policy_choice, with_host
 from clfreq.governor.control.decision import Reason
 from clfreq.governor.governed_gpu import GovernedGpu
 from clfreq.governor.job import Job
-from clfreq.governor.kernels import KernelTotal
+from clfreq.governor.kernels import OTHERS, KernelTotal
 from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.launches import Kind, Launch
 from clfreq.governor.measure.record import Record
-from clfreq.governor.measure.savings import COMPARED, stock_power_w
+from clfreq.governor.measure.savings import COMPARED
 from clfreq.governor.measure.workload import Workload
 from clfreq.model import pareto
 from clfreq.model.curve import INTERVAL_90, Curve
+from clfreq.model.evidence import Evidence
 from clfreq.reports import FORMAT, symbols
-from clfreq.reports.words import Entry, no_saving
+from clfreq.reports.words import FIXED, Entry, count
 from clfreq.system import ranks
 
 Decide = Callable[[Workload, GovernedGpu, Settings], Entry]
 CURVE_POINTS, KERNELS_WITH_CURVES = 48, 100
 MOST_PREDICTED = 500  # different kernels that have no workload; each costs about a millisecond
-MOSTLY = 0.75  # of the time away from stock; the saving rests on measurements if the kernels that took it have some
+DIGITS = 12  # of a program's digest
 
 
 def _choice(workload: Workload, gpu: GovernedGpu, settings: Settings) -> tuple[Clocks, Reason]:
@@ -69,14 +72,21 @@ def _measured(record: Record, setting: Clocks) -> Entry:
 
 def _points(curve: Curve, chosen: int) -> list[list[float]]:
     """Half of them evenly over the table, and half along the Pareto set."""
-    front, count = pareto.front(curve), len(curve.table.pairs)
+    front, pairs = pareto.front(curve), len(curve.table.pairs)
     on_front = front.nonzero()[0].tolist()
-    spread = range(0, count, math.ceil(2 * count / CURVE_POINTS))
+    spread = range(0, pairs, math.ceil(2 * pairs / CURVE_POINTS))
     kept = {chosen, *spread, *on_front[:: math.ceil(2 * len(on_front) / CURVE_POINTS)]}
     return [
         [*curve.table.pairs[i], round(float(curve.speedup[i]), 4), round(float(curve.energy[i]), 4), int(front[i])]
         for i in sorted(kept)
     ]
+
+
+def _basis(prior: Curve, evidence: Evidence) -> str:
+    """How well the model knows the GPU matters only once it knows something of the kernel."""
+    if evidence.shares:
+        return prior.basis
+    return "counters" if evidence.utilisation else "generic"
 
 
 def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_curve: bool) -> Entry:
@@ -96,7 +106,7 @@ def _decision(workload: Workload, gpu: GovernedGpu, settings: Settings, with_cur
         "predicted": {
             "speedup": float(prior.speedup[chosen]),
             "energy": float(prior.energy[chosen]),
-            "basis": prior.basis,
+            "basis": _basis(prior, estimate.evidence),
         },
         "measured": measured or None,
         "saving": {
@@ -145,7 +155,7 @@ def _kernel(
         "name": demangled or total.name,
         "symbol": total.name if demangled else None,
         "api": total.api,
-        "program": total.program.digest[:12],
+        "program": total.program.digest[:DIGITS],
         "launches": total.launches,
         "time_share": total.busy_s / (all_kernels_s or 1),
         "analysed": kernel is not None,
@@ -168,51 +178,6 @@ def _kernel(
     return entry
 
 
-def _share_saved(gpu: GovernedGpu) -> Entry:
-    """Of the kernels' energy, on a GPU whose power is only assumed. Joules would be made up, but that cancels here."""
-    meter = gpu.loop.meter
-    saved_j, doubt_j, slowdown, _ = meter.savings.totals()
-    stock_j = sum(one.busy_s * stock_power_w(one.record) for one in meter.workloads) / (1 + slowdown) or math.inf
-    share, doubt = saved_j / stock_j, doubt_j / stock_j
-    return {"share": share, "interval": [share - doubt, share + doubt], "basis": "predicted"}
-
-
-def _savings(gpu: GovernedGpu) -> Entry:
-    if not gpu.is_trusted:
-        return no_saving()
-    saved_j, doubt_j, slowdown, compared = gpu.loop.meter.savings.totals()
-    if not gpu.recorder.energy.has_readings:
-        return {**no_saving(), "slowdown": slowdown, "savings_basis": "predicted", "saving": _share_saved(gpu)}
-    return {
-        "saved_j": saved_j,
-        "saved_interval_j": [saved_j - doubt_j, saved_j + doubt_j],
-        "slowdown": slowdown,
-        "savings_basis": "measured" if compared >= MOSTLY else "predicted",
-    }
-
-
-def _gpu(gpu: GovernedGpu, now_s: float) -> Entry:
-    recorder, meter = gpu.recorder, gpu.loop.meter
-    energy = recorder.totals(now_s, gpu.is_lost)  # first, since the last readings may shake the trust in the rest
-    labels = {who: symbols.readable(who.label) for who in {point.workload for point in recorder.points} if who}
-    return {
-        "uuid": gpu.gpu.uuid,
-        "name": gpu.gpu.name,
-        "vendor": gpu.gpu.vendor,
-        "simulated": gpu.gpu.simulated,
-        "controlled": gpu.is_controlled,
-        "why_not": gpu.failure or gpu.standing_down or (None if gpu.is_controlled else gpu.refusal),
-        "restored": gpu.is_restored,
-        "matched_by": gpu.matched_by,
-        "stock": meter.space.stock._asdict(),
-        "switches": meter.timeline.switches,
-        "switch_ms": 1e3 * meter.timeline.switch_s if meter.timeline.switches else None,
-        **energy,
-        **_savings(gpu),
-        "timeline": [[round(at_s, 3), *sample, labels[who] if who else None] for at_s, sample, who in recorder.points],
-    }
-
-
 def _kernels(totals: list[KernelTotal], workloads: _Workloads, phases: dict[Workload, int]) -> list[Entry]:
     # Cached, since all the kernels of a phase share its decision.
     with_curve, without_curve = (cache(partial(_decision, with_curve=wanted)) for wanted in (True, False))
@@ -223,21 +188,41 @@ def _kernels(totals: list[KernelTotal], workloads: _Workloads, phases: dict[Work
     return [entries[id(total)] for total in totals]
 
 
+def _phases(job: Job) -> list[tuple[GovernedGpu, Workload]]:
+    return [(gpu, phase) for gpu in job.gpus.values() for phase in gpu.loop.meter.phases.known if phase.busy_s]
+
+
+def _settings(settings: Settings) -> Entry:
+    policy = Policy(FIXED) if settings.clocks else settings.policy
+    return {"policy": policy.name, "max_slowdown": policy.cap, "mode": settings.mode, "switch": settings.switch}
+
+
+def _sourceless_note(totals: list[KernelTotal]) -> str | None:
+    """A CUDA kernel without PTX is nothing unusual."""
+    programs = [total.program for total in totals if total.api == "opencl" and total.name != OTHERS]
+    if not (bare := sum(not (one.analysis or one.error or one.is_pending) for one in programs)):
+        return None
+    return (
+        f"{bare:,} of {count(len(programs), 'OpenCL kernel')} came without source, so measurement stands in for "
+        "the analysis. If the application keeps a cache of binaries, clear it once, and clfreq will remember them"
+    )
+
+
 def summarise(job: Job, now_s: float) -> Entry:
-    totals, gpus, settings = list(job.kernel_totals().values()), job.gpus.values(), job.settings
+    totals, gpus, phases = list(job.kernel_totals().values()), job.gpus.values(), _phases(job)
     workloads = _Workloads([workload for gpu in gpus for workload in gpu.loop.meter.workloads])
-    phases = [(gpu, phase) for gpu in gpus for phase in gpu.loop.meter.phases.known if phase.busy_s]
     numbers = {phase: number for number, (_, phase) in enumerate(phases)}
+    entries = [gpu_summary.entry(gpu, now_s) for gpu in gpus]
+    job.notices.only_for_the_report = [*filter(None, (*map(gpu_summary.sensor_note, gpus), _sourceless_note(totals)))]
     return {
         "format": FORMAT,
         "clfreq": __version__,
-        "policy": settings.policy.name,
-        "max_slowdown": settings.policy.cap,
-        "mode": settings.mode,
-        "switch": settings.switch,
+        "command": job.command,
+        "user": host.user(),
+        **_settings(job.settings),
         "ranks": [{"rank": ranks.rank(), "host": socket.gethostname(), "pid": job.first_pid, "job": ranks.job()}],
         "switches": sum(gpu.loop.meter.timeline.switches for gpu in gpus),
-        "gpus": [_gpu(gpu, now_s) for gpu in gpus],
+        "gpus": entries,
         "kernels": _kernels(totals, workloads, numbers),
         "phases": [
             {
@@ -248,5 +233,21 @@ def summarise(job: Job, now_s: float) -> Entry:
             }
             for gpu, phase in phases
         ],
-        "notes": job.notices.notes,
+        "notes": job.notices.all,
+    }
+
+
+def mark(job: Job, now_s: float) -> Entry:
+    """The running totals, as ``reports.block`` takes them."""
+    totals = job.kernel_totals().values()
+    programs = {*(total.program for total in totals), *(slot.program for slot in job.slots)}
+    return {
+        **_settings(job.settings),
+        "gpus": {
+            uuid: {**gpu_summary.totals(gpu, now_s), "working_s": gpu.loop.meter.savings.time_s}
+            for uuid, gpu in job.gpus.items()
+        },
+        "kernels": [[one.program.digest[:DIGITS], one.name, one.launches, one.watched, one.busy_s] for one in totals],
+        "digests": {program.identity[:DIGITS]: program.digest[:DIGITS] for program in programs},
+        "phases": {f"{gpu.gpu.uuid} {phase.number}": phase.busy_s for gpu, phase in _phases(job)},
     }

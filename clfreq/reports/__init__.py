@@ -36,6 +36,11 @@ class Report:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        from clfreq.reports import page
+
+        return page.fragment(self._data)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a page if the name ends in ``.html``, and otherwise as JSON. Raises InputError."""
         if (path := Path(path)).suffix.lower() == ".html":

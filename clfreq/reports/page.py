@@ -10,6 +10,7 @@ from clfreq.reports import figures, frame, names, words
 from clfreq.reports.words import Entry
 
 MAX_TIMELINES, MAX_PLOTS, MAX_ROWS, MAX_NOTES = 8, 100, 200, 50
+NOTEBOOK_ROWS = 20
 LONGEST_NAME, LONGEST_TITLE = 100, 1000
 Named = Sequence[tuple[str, Entry]]
 
@@ -60,9 +61,16 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], numbers: range, 
     return _tag("div.card.wide.scrolls", _tag("table", row("th", heads), *(row("td", texts) for texts in rows)), rest)
 
 
+def _forecasts(report: Entry) -> Iterator[Markup]:
+    if rows := [[policy, *forecast] for policy, forecast in words.forecasts(report).items()]:
+        yield _table(words.FORECAST, rows, range(1, 5), len(rows))
+
+
 def _headline(report: Entry) -> Iterator[Markup]:
     yield _tag("h1", "clfreq report")
     yield _tag("p.quiet", words.title(report))
+    if who := words.who_ran(report):
+        yield _tag("p.quiet.small", _tag("code", who))
     caveats = words.caveats(report)
     if words.SIMULATED in caveats:
         yield _tag("p.warning", words.SIMULATED)
@@ -71,6 +79,7 @@ def _headline(report: Entry) -> Iterator[Markup]:
         for label, value, detail, basis in words.headline(report)
     ]
     yield _tag("div.cards", *cards)
+    yield from _forecasts(report)
     yield from (_tag("p.quiet.small", line) for line in caveats if line != words.SIMULATED)
     yield from (_tag("p.warning", words.shorten(note)) for note in report.get("notes", [])[:MAX_NOTES])
 
@@ -87,8 +96,8 @@ def _timelines(report: Entry) -> Iterator[Markup]:
         yield _tag("div.card.wide", heading, _plot("timeline", "Clocks and power over time", figures.timeline(gpu)))
 
 
-def _card(name: str, kernel: Entry, simulated: bool) -> Markup:
-    clocks, saving, basis, reason = words.decision(kernel, simulated)
+def _card(name: str, kernel: Entry, simulated: bool, all_s: float) -> Markup:
+    time_share, clocks, saving, basis, reason = words.decision(kernel, simulated, all_s)
     choice = "Stock clocks" if clocks == "stock" else f"{clocks} MHz" + f" saves {saving}" * bool(basis)
     shares = sorted((kernel.get("features") or {}).items(), key=lambda share: -share[1])
     mix = ", ".join(f"{words.shorten(part, 12)} {words.percent(share)}" for part, share in shares[:3] if share)
@@ -97,19 +106,20 @@ def _card(name: str, kernel: Entry, simulated: bool) -> Markup:
         "div.card",
         _tag("h3", name, " ", _basis(basis)),
         _tag("div", choice),
-        _tag("div.quiet.small", reason),
+        _tag("div.quiet.small", reason if time_share == words.NONE else f"{time_share} of the time; {reason}"),
         _plot("pareto", "Energy against speed for each pair of clocks", figures.pareto(kernel, simulated)),
         _tag("div.quiet.small", mix or "not analysed"),
         *([_tag("div.quiet.small", words.shorten(words.guessed_bounds(guesses), 120))] if guesses else []),
     )
 
 
-def _paretos(kernels: Named, simulated: bool, total: int) -> Iterator[Markup]:
+def _paretos(report: Entry, kernels: Named) -> Iterator[Markup]:
+    simulated, all_s, total = words.is_simulated(report), words.all_busy_s(report), len(report["kernels"])
     if not (drawn := [(name, kernel) for name, kernel in kernels if kernel.get("curve")][:MAX_PLOTS]):
         return
     yield _tag("h2", "Each kernel's choice" if len(drawn) == total else f"The {len(drawn)} busiest kernels")
     key = [
-        ("faint", "●", "predicted, and refined by any readings"),
+        ("faint", "●", "predicted"),
         ("model", "●", "Pareto set"),
         ("ink", "■", "stock"),
         ("choice", "◯", "choice"),
@@ -117,24 +127,25 @@ def _paretos(kernels: Named, simulated: bool, total: int) -> Iterator[Markup]:
     ]
     marks = (_tag("span", Markup(f'<b style="color:var(--{ink})">{mark}</b> '), text) for ink, mark, text in key)
     yield _tag("p.key.small", *(part for mark in marks for part in (mark, " ")))
-    yield _tag("div.cards", *(_card(name, kernel, simulated) for name, kernel in drawn))
+    yield _tag("div.cards", *(_card(name, kernel, simulated, all_s) for name, kernel in drawn))
 
 
-def _decisions(heading: str, subjects: Named, simulated: bool, total: int) -> Markup:
-    decided = ((name, words.decision(subject, simulated)) for name, subject in subjects[:MAX_ROWS])
-    rows = ([name, one.clocks, one.saving, _basis(one.basis), one.reason] for name, one in decided)
-    return _table([heading, *words.DECISION], rows, range(1, 3), total)
+def _decisions(heading: str, subjects: Named, report: Entry, total: int) -> Markup:
+    simulated, all_s = words.is_simulated(report), words.all_busy_s(report)
+    decided = ((name, words.decision(subject, simulated, all_s)) for name, subject in subjects[:MAX_ROWS])
+    rows = ([name, one.time_share, one.clocks, one.saving, _basis(one.basis), one.reason] for name, one in decided)
+    return _table([heading, *words.DECISION], rows, range(1, 4), total)
 
 
 def _tables(report: Entry, kernels: Named, simulated: bool) -> Iterator[Markup]:
     yield _tag("h2", "Decisions" if kernels else "No kernel was launched")
     if kernels:
-        yield _decisions("Kernel", kernels, simulated, len(report["kernels"]))
+        yield _decisions("Kernel", kernels, report, len(report["kernels"]))
     if phases := [(f"{number}: {_name(phase)}", phase) for number, phase in enumerate(report.get("phases", ()), 1)]:
-        yield _decisions("Phase", sorted(phases, key=lambda phase: -phase[1]["time_s"]), simulated, len(phases))
+        yield _decisions("Phase", sorted(phases, key=lambda phase: -phase[1]["time_s"]), report, len(phases))
     if kernels:
-        yield _tag("h2", "Readings and first predictions, against stock")
-        bases = ["", "", *[words.measured(simulated)] * 2, "predicted", "predicted", ""]
+        yield _tag("h2", "Readings and the model's first guesses, against stock")
+        bases = ["", "", *[words.measured(simulated)] * 2, *[words.FIRST_GUESS] * 2, ""]
         heads = [_tag("span", head, " ", _basis(basis)) for head, basis in zip(words.EVIDENCE, bases, strict=True)]
         rows = ([name, *words.evidence(kernel)] for name, kernel in kernels[:MAX_ROWS])
         yield _table(["Kernel", *heads], rows, range(1, 8), len(report["kernels"]))
@@ -149,6 +160,25 @@ def _gpu_row(gpu: Entry) -> list[str]:
     return [_name(gpu), words.shorten(gpu["uuid"], 40), words.state(gpu), used.value, _basis(used.basis)]
 
 
+def fragment(report: Entry) -> str:
+    """For a notebook, which brings its own style and may run no script."""
+    shown = words.busiest(report)[:NOTEBOOK_ROWS]
+    headline = (
+        _tag("tr", _tag("th", label), *(_tag("td", cell) for cell in rest)) for label, *rest in words.headline(report)
+    )
+    rest = len(report["kernels"]) - len(shown)
+    lines = [*words.caveats(report), *map(words.shorten, report.get("notes", [])[:MAX_NOTES])]
+    return _tag(
+        "div.tex2jax_ignore.mathjax_ignore",  # a dollar sign in a name is no formula
+        _tag("p", _tag("b", "clfreq: "), words.title(report)),
+        *(_tag("p", f"{_name(gpu)}, {words.state(gpu)}") for gpu in report["gpus"][:MAX_TIMELINES]),
+        _tag("table", *headline),
+        *_forecasts(report),
+        _decisions("Kernel", list(zip(_kernel_names(shown), shown, strict=True)), report, len(shown)) if shown else "",
+        *(_tag("p", _tag("small", line)) for line in [*[words.count(rest, "more kernel")] * bool(rest), *lines]),
+    )
+
+
 def render(report: Entry) -> str:
     busiest, simulated = words.busiest(report), words.is_simulated(report)
     plotted = [kernel for kernel in busiest[MAX_ROWS:] if kernel.get("curve")][:MAX_PLOTS]
@@ -157,7 +187,7 @@ def render(report: Entry) -> str:
     parts = [
         _headline(report),
         _timelines(report),
-        _paretos(kernels, simulated, len(busiest)),
+        _paretos(report, kernels),
         _tables(report, kernels, simulated),
     ]
     return frame.around("\n".join(markup for part in parts for markup in part))

@@ -27,7 +27,7 @@ class Claim(NamedTuple):
     def of(cls, key: int, window: Entry) -> Claim:
         began_unix_s = window.get("began_unix_s") if "time_s" in window else None
         first_j, last_j = window.get("counter_j") or (0, 0)
-        is_void = window.get("savings_basis") == NO_BASIS
+        is_void = window.get("savings_basis") == NO_BASIS and bool(window.get("switches", 1))  # else it only observed
         return cls(key, began_unix_s, window.get("time_s", 0), window["energy_j"], first_j, last_j, is_void)
 
 

@@ -33,15 +33,21 @@ def _prose(lines: Sequence[str], limit: int) -> list[str]:
     return [part for line in shown for part in textwrap.wrap(line, WIDTH)]
 
 
-def _decisions(heading: str, subjects: Sequence[tuple[str, Entry]], simulated: bool, is_wide: bool) -> list[str]:
-    rows = [[words.shorten(name), *words.decision(subject, simulated)] for name, subject in subjects]
-    return _columns([[heading, *words.DECISION], *rows], "<>><", is_wide) if rows else []
+def _decisions(heading: str, subjects: Sequence[tuple[str, Entry]], report: Entry, is_wide: bool) -> list[str]:
+    simulated, all_s = words.is_simulated(report), words.all_busy_s(report)
+    rows = [[words.shorten(name), *words.decision(subject, simulated, all_s)] for name, subject in subjects]
+    return _columns([[heading, *words.DECISION], *rows], "<>>><", is_wide) if rows else []
+
+
+def _forecasts(report: Entry) -> list[str]:
+    rows = [[policy, *forecast, ""] for policy, forecast in words.forecasts(report).items()]
+    return _columns([[*words.FORECAST, ""], *rows], "<>>>>") if rows else []
 
 
 def _evidence(kernels: Sequence[tuple[str, Entry]], simulated: bool, is_wide: bool) -> list[str]:
     rows = [["Kernel", *words.EVIDENCE], *([name, *words.evidence(kernel)] for name, kernel in kernels)]
     lines = _columns([[*row[:3], "|", *row[3:5], "|", *row[5:]] for row in rows], "<>><>><>>", is_wide)
-    above = f"Against stock{'':{lines[0].index('|') - 13}}| {words.measured(simulated):^15} |  predicted"
+    above = f"Against stock{'':{lines[0].index('|') - 13}}| {words.measured(simulated):^15} |  {words.FIRST_GUESS}"
     return [above, *lines]
 
 
@@ -55,17 +61,19 @@ def render(report: Entry) -> str:
     gpus = Counter(f"{words.shorten(gpu['name'])}, {words.state(gpu)}" for gpu in report["gpus"])
     left_out = []
     if rest:
-        share = sum(map(words.busy_s, rest)) / (sum(map(words.busy_s, kernels)) or 1)
+        share = sum(map(words.busy_s, rest)) / (words.all_busy_s(report) or 1)
         left_out.append(f"{words.count(len(rest), 'more kernel')}, with {words.percent(share)} of the kernels' time")
     if phases[MAX_PHASES:]:
         left_out.append(words.count(len(phases) - MAX_PHASES, "more phase"))
     blocks = [
         _prose([f"clfreq: {words.title(report)}"], 1)
+        + [words.shorten(who, WIDTH) for who in [words.who_ran(report)] if who]
         + _prose([f"{number:,} x {gpu}" if number > 1 else gpu for gpu, number in gpus.items()], MAX_LINES),
         _columns(words.headline(report), "<<<"),
+        _forecasts(report),
         _prose(words.caveats(report), MAX_LINES),
-        _decisions("Kernel", named, simulated, is_wide) or ["No kernel was launched."],
-        _decisions("Phase", named_phases, simulated, is_wide),
+        _decisions("Kernel", named, report, is_wide) or ["No kernel was launched."],
+        _decisions("Phase", named_phases, report, is_wide),
         _evidence(named, simulated, is_wide) if shown else [],
         _prose([f"Only in the JSON: {'; '.join(left_out)}."] if left_out else [], 1),
         _prose([f"Note: {words.shorten(note)}" for note in report.get("notes", ())], MAX_LINES),

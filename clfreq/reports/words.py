@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Mapping, Sequence
+from operator import mul
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -13,10 +15,15 @@ Entry = dict[str, Any]
 Unit = Callable[[float], str]
 NONE = "-"
 LONGEST_TEXT = 300
+KWH_J = 3.6e6
 SIMULATED = "SIMULATED GPU: its clocks, power and energy say nothing about real hardware."
 TOO_BRIEF = "too brief to switch"
 NO_BASIS = "none"  # of a saving, where the clocks were not as they were set, or the sensors disagreed
-DECISION = ("Core/mem MHz", "Saving", "Basis", "Reason")
+FIXED = "fixed"  # in place of a policy, under CLFREQ_CLOCKS
+FIRST_GUESS = "first guess"  # the model's, from before any reading
+FORECAST = ("Forecast for", "Saving", "90% interval", "Energy", "Slowdown")
+DECISION = ("Time", "Core/mem MHz", "Saving", "Basis", "Reason")
+_FORECAST_ORDER = ("balanced", "fastest", "ed2p", "edp", "greenest")
 EVIDENCE = ("Launches", "Time each", "Speed", "Energy", "Speed", "Energy", "Model")
 
 
@@ -27,7 +34,15 @@ class Figure(NamedTuple):
     basis: str
 
 
+class Forecast(NamedTuple):
+    saving: str
+    interval: str
+    energy: str
+    slowdown: str
+
+
 class Decision(NamedTuple):
+    time_share: str
     clocks: str
     saving: str
     basis: str
@@ -50,7 +65,10 @@ def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
 
 
 def joules(energy_j: float) -> str:
-    return _scaled(round(energy_j, 2) or 0, [(1e9, "GJ"), (1e6, "MJ"), (1e3, "kJ"), (1, "J")])
+    """From a tenth of a kilowatt-hour on, in the units of an electricity bill."""
+    if abs(energy_j) >= KWH_J / 10:
+        return _scaled(energy_j / KWH_J, [(1e6, "GWh"), (1e3, "MWh"), (1, "kWh")])
+    return _scaled(round(energy_j, 2) or 0, [(1e3, "kJ"), (1, "J")])
 
 
 def seconds(time_s: float) -> str:
@@ -79,6 +97,10 @@ def busy_s(kernel: Entry) -> float:
     return float(time_ms * kernel["launches"] / 1e3)
 
 
+def all_busy_s(report: Entry) -> float:
+    return sum(map(busy_s, report["kernels"]))
+
+
 def busiest(report: Entry) -> list[Entry]:
     return sorted(report["kernels"], key=lambda kernel: (-busy_s(kernel), -kernel["launches"]))
 
@@ -86,13 +108,19 @@ def busiest(report: Entry) -> list[Entry]:
 def title(report: Entry) -> str:
     ranks, kernels = len(report.get("ranks", ())), report["kernels"]
     parts = [
-        f"policy {report['policy']}",
+        "fixed clocks" if report["policy"] == FIXED else f"policy {report['policy']}",
         f"mode {report['mode']}",
         *[count(ranks, "rank")] * (ranks > 1),
         count(sum(kernel["launches"] for kernel in kernels), "launch", "es") + f" of {count(len(kernels), 'kernel')}",
         count(report["switches"], "switch", "es"),
     ]
     return shorten(", ".join(parts))
+
+
+def who_ran(report: Entry) -> str:
+    """Empty where the report does not say."""
+    user = f" (user {report['user']})" if report.get("user") else ""
+    return shorten(shlex.join(report["command"]) + user) if report.get("command") else ""
 
 
 def used(gpus: Sequence[Entry]) -> Figure:
@@ -135,9 +163,37 @@ def _share_saved(gpus: Sequence[Entry]) -> Figure:
     return Figure("Energy saved", percent(share), f"{percent(low)} to {percent(high)}", "predicted")
 
 
+def forecasts(report: Entry) -> dict[str, Forecast]:
+    """By policy, over the GPUs that have one. Their errors are added up, as if all were wrong in the same way."""
+    gpus = [gpu for gpu in report["gpus"] if gpu.get("forecast")]
+    used_j = sum(gpu["energy_j"] or 0 for gpu in gpus)
+    weights = [(gpu["energy_j"] or 0) / used_j if used_j else 1 / len(gpus) for gpu in gpus]
+    found = {}
+    for policy in (policy for policy in _FORECAST_ORDER if gpus and all(policy in gpu["forecast"] for gpu in gpus)):
+        rows = [(one["saving"], *one["interval"], one["slowdown"]) for one in (gpu["forecast"][policy] for gpu in gpus)]
+        saving, low, high, slowdown = (sum(map(mul, weights, column)) for column in zip(*rows, strict=True))
+        energy = joules(saving * used_j) if used_j else NONE
+        found[policy] = Forecast(
+            percent(saving), f"{percent(low)} to {percent(high)}", energy, percent(slowdown, ".1f")
+        )
+    return found
+
+
+def _forecast_figures(expected: Mapping[str, Forecast], policy: str) -> list[Figure]:
+    policy = policy if policy in expected else next(iter(expected))
+    saving, interval, energy, slowdown = expected[policy]
+    value = saving if energy == NONE else f"{energy}, {saving}"
+    return [
+        Figure("Would save", value, f"{interval}, under {policy}", "predicted"),
+        Figure("Would slow by", slowdown, "", "predicted"),
+    ]
+
+
 def headline(report: Entry) -> list[Figure]:
-    """Energy used, energy saved and slowdown."""
+    """Energy used, energy saved and slowdown; or, where nothing was set, what those would be."""
     energy, gpus = used(report["gpus"]), [gpu for gpu in report["gpus"] if "saved_j" in gpu]
+    if not report["switches"] and (expected := forecasts(report)):
+        return [energy, *_forecast_figures(expected, report["policy"])]
     if not report["switches"] or not gpus:
         value, why = ("unknown", "not in this report") if report["switches"] else ("none", "no clock was changed")
         return [energy, Figure("Energy saved", value, why, ""), Figure("Slowdown", value, "", "")]
@@ -164,6 +220,9 @@ def caveats(report: Entry) -> list[str]:
         lines.append(SIMULATED)
     if _claims_nothing(report):
         return lines
+    if forecast := sum(bool(gpu.get("forecast")) for gpu in report["gpus"]):
+        which = f", for {forecast:,} of the {len(report['gpus']):,} GPUs" * (forecast < len(report["gpus"]))
+        lines.append(f"The forecast is the model's, from a run at stock{which}. To measure it, use clfreq compare.")
     if report["switches"]:
         how = "set against stretches at stock in this same run"
         if not _is_compared(report):
@@ -183,22 +242,25 @@ def state(gpu: Entry) -> str:
     return "controlled" if gpu["controlled"] else shorten(f"not controlled{why_not}")
 
 
-def decision(subject: Entry, simulated: bool) -> Decision:
-    """Of a kernel or a phase."""
+def decision(subject: Entry, simulated: bool, all_s: float) -> Decision:
+    """Of a kernel or a phase. ``all_s`` is the time of all kernels."""
+    time_share = percent(
+        min((busy_s(subject) if "launches" in subject else subject["time_s"]) / all_s, 1) if all_s else None
+    )
     choice, saving, phase = subject.get("choice"), subject.get("saving"), subject.get("phase")
     reason = subject.get("reason") or ("" if subject.get("analysed", True) else "not analysed")
     reason = shorten(reason if phase is None else f"phase {phase + 1}: {reason}")
     if choice and choice == subject.get("stock"):
-        return Decision("stock", NONE, "", reason)
+        return Decision(time_share, "stock", NONE, "", reason)
     if not saving:
-        return Decision(clocks(choice), NONE, "", reason)
+        return Decision(time_share, clocks(choice), NONE, "", reason)
     low, high = (percent(end)[:-1] for end in saving["interval"])
     basis = measured(simulated) if saving["basis"] == "measured" else "predicted"
-    return Decision(clocks(choice), f"{percent(saving['share'])} ({low} to {high})", basis, reason)
+    return Decision(time_share, clocks(choice), f"{percent(saving['share'])} ({low} to {high})", basis, reason)
 
 
 def evidence(kernel: Entry) -> list[str]:
-    """The columns of ``EVIDENCE``: four readings, then the prediction that was made without them."""
+    """The columns of ``EVIDENCE``: four readings, then the model's first guess."""
     seen, predicted = kernel.get("measured") or {}, kernel.get("predicted") or {}
     time_each = seconds(seen["time_ms"] / 1e3) if seen.get("time_ms") else NONE
     ratios = [percent(source.get(name)) for source in (seen, predicted) for name in ("speedup", "energy")]

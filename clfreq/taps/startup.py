@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 FAMILY = f"{os.getpid()}-{os.urandom(8).hex()}"  # forked children inherit it, and so share a job
-armed_in: str | None = None  # the folder that the process began in, if CLFREQ_POLICY governs it
+armed_in: str | None = None  # the folder that the process began in, if the environment has it governed
 
 
 class _Finder:
@@ -61,7 +61,7 @@ def _has_cuda_driver() -> bool:
 
 
 def arm(install: Callable[[], None]) -> None:
-    """For ``CLFREQ_POLICY=… python app.py``. A program that uses neither API is left alone."""
+    """For a Python that the environment asks to govern. A program that uses neither API is left alone."""
     global armed_in
     try:
         armed_in = os.getcwd()

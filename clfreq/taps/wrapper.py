@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import json
 import os
 import select
 import signal
@@ -113,6 +114,7 @@ class Wrapper:
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         job = jobs.name(f"run-{os.getpid()}-{os.urandom(8).hex()}", env)
         self.env = {**env, jobs.VARIABLE: job}
+        self._command = hello.abridged(command)
         self.governor: socket.socket | None = None
         self._heard_s = 0.0  # from the governor
         self._ignored = {number for number in _CAUGHT if signal.getsignal(number) is signal.SIG_IGN}
@@ -152,7 +154,7 @@ class Wrapper:
         self.governor, self._heard_s = hello.connect(self.env[jobs.VARIABLE]), time.monotonic()
         self.governor.sendall(hello.WRAPPER)
         with self._listener, contextlib.suppress(OSError):  # whoever has connected then finds that the governor is gone
-            spawn.start_governor(self._listener.fileno(), self.env)
+            spawn.start_governor(self._listener.fileno(), {**self.env, hello.COMMAND: json.dumps(self._command)})
         return self.governor
 
     def _hear(self, source: socket.socket) -> socket.socket | None:

@@ -190,7 +190,7 @@ static void decide_from_environment(void) {
     const char *policy = getenv(SETTING_VARIABLES[SETTING_POLICY]);
     const char *slowdown = getenv(SETTING_VARIABLES[SETTING_MAX_SLOWDOWN]);
     const char *mode = getenv(SETTING_VARIABLES[SETTING_MODE]);
-    session_state = policy && *policy ? decide(policy, slowdown, mode) : SESSION_OFF;
+    session_state = settings_ask_for_clfreq(policy, mode) ? decide(policy, slowdown, mode) : SESSION_OFF;
     if (start_command) return; /* it has been armed */
 
     const char *given_job = getenv("_CLFREQ_JOB"), *command = getenv("_CLFREQ_GOVERNOR");

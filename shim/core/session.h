@@ -1,4 +1,4 @@
-/* The shim is on if CLFREQ_POLICY is set at the first intercepted call, or once clfreq.install() says so. */
+/* The shim is on if the environment asks for it at the first intercepted call, or once clfreq.install() does. */
 #pragma once
 #include <stdbool.h>
 

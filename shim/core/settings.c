@@ -26,6 +26,10 @@ static bool is_word(const char *value, const char *word) {
     return !rest[strspn(rest, " \t\r\n")];
 }
 
+bool settings_ask_for_clfreq(const char *policy, const char *mode) {
+    return (policy && *policy) || is_word(mode, "observe");
+}
+
 /* With a zero after it. */
 static text as_json(const char *const *values) {
     text json = {0};

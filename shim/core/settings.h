@@ -13,5 +13,8 @@ typedef struct {
 /* NULL until settings_use has succeeded. Never freed, since another thread may still be using an earlier one. */
 extern _Atomic(const settings *) current_settings;
 
+/* A policy does, and so does observe mode by itself. Either may be NULL. */
+bool settings_ask_for_clfreq(const char *policy, const char *mode);
+
 /* These three values, and the rest from the environment. False without memory. One thread at a time. */
 bool settings_use(const char *policy, const char *slowdown, const char *mode);
