@@ -151,8 +151,8 @@ def test_a_fault_fails_its_step(monkeypatch, fault):
 def test_a_fault_fails_no_other_step_of_the_command(monkeypatch, fault):
     gpu, found, step, cause = inflicted(monkeypatch, fault)
     printed = json.loads(run([*SELFTEST, "--json"], 1).stdout)
-    (failed,) = (one for one in printed["steps"] if one["passed"] is False)
-    assert failed["name"] == step and cause in failed["detail"]
+    failed = {one["name"]: one["detail"] for one in printed["steps"] if one["passed"] is False}
+    assert list(failed) == [step] and cause in failed[step], failed
     assert gpu.settings() == found or (fault == "failing reset" and is_mended(gpu, found))
     assert NAMES.index(step) > NAMES.index("keeper") or step == "energy counter" or not gpu.calls()
 
@@ -167,7 +167,7 @@ def test_a_fault_fails_no_other_step_of_the_command(monkeypatch, fault):
     ],
 )
 def test_a_clock_that_stays_down_is_noticed(cuda_gpu, step, cap_mhz, cause):
-    result = selftest(step, before={step: lambda: setattr(cuda_gpu, "cap_mhz", cap_mhz)})
+    result = selftest("clock reached", step, before={step: lambda: setattr(cuda_gpu, "cap_mhz", cap_mhz)})
     assert result.failed == [step] and cause in detail(result, step), str(result)
 
 
@@ -186,7 +186,7 @@ def test_a_clock_that_only_the_sensor_follows_is_noticed(cuda_gpu):
 @SLOW
 def test_a_gpu_on_which_nothing_can_be_saved_fails_there(cuda_gpu):
     with_curves(cuda_gpu, stream=[point._replace(power_w=300) for point in simulated_cuda.made_up_curve(cuda_gpu, 0.3)])
-    result = selftest("saving", pace=replace(Pace(), policy_s=4))
+    result = selftest("energy counter", "saving", pace=replace(Pace(), policy_s=4))
     assert result.failed == ["saving"] and "saved nothing" in detail(result, "saving"), str(result)
 
 
@@ -201,7 +201,7 @@ def test_a_broken_slowdown_limit_is_noticed(cuda_gpu):
 
     thread = threading.Thread(target=throttle)
     try:
-        result = selftest("saving", pace=replace(Pace(), policy_s=4), before={"saving": thread.start})
+        result = selftest("energy counter", "saving", pace=replace(Pace(), policy_s=4), before={"saving": thread.start})
     finally:
         done.set()
     assert result.failed == ["saving"] and "broke its limit" in detail(result, "saving"), str(result)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
 
@@ -17,7 +16,7 @@ from clfreq.selftest.kernels import SPIN
 from clfreq.selftest.load import Load
 from clfreq.selftest.readings import Stretch, comes_true, watch
 from clfreq.selftest.result import Failed, NotRun
-from clfreq.selftest.session import Session
+from clfreq.selftest.session import Lease, Session
 
 CORE_SHARES = (0.85, 0.7, 0.55)  # of the clock that is reached at stock, so that no power cap is in the way
 CLEARLY_LOWER = 0.94  # a clock must be, for a driver's rounding not to hide it
@@ -25,8 +24,6 @@ LOWEST_MEMORY = 0.4  # of stock; lower memory clocks are for an idle GPU
 BELOW_A_CAP = 0.1  # firmware keeps this far from a highest clock, as it sees fit
 LEAST_SLOWING = 1 / 3  # of what the fall of the core clock should do to a compute-bound kernel
 SWITCHES = 6
-
-Lease = Callable[[Clocks], Grant]
 
 
 def keeper(session: Session) -> str:
@@ -115,9 +112,10 @@ def is_nearer(session: Session, wanted_mhz: int, other_mhz: int) -> bool:
 
 
 def switch_time(session: Session) -> str:
-    high, low, reached_mhz = session.settings[0], session.settings[-1], session.reached_mhz
-    if high == low:
-        raise NotRun("only one clock below stock is allowed")
+    """Between the lowest setting and the highest, which is stock where there is only one."""
+    reached_mhz: dict[Clocks | None, int] = {None: session.stock.core_mhz or 0}
+    reached_mhz |= session.reached_mhz.items()
+    low, high = session.settings[-1], session.settings[0] if len(session.settings) > 1 else None
     answered_s, shown_s = [], []
     with session.running(SPIN), session.leasing() as lease:
         for wanted, other in islice(cycle([(low, high), (high, low)]), 1 + SWITCHES):
@@ -126,7 +124,7 @@ def switch_time(session: Session) -> str:
             answered_s.append(time.monotonic() - began_s)
             has_arrived = partial(is_nearer, session, reached_mhz[wanted], reached_mhz[other])
             if not comes_true(has_arrived, session.pace.patience_s):
-                raise Failed(f"a switch to {wanted.core_mhz} MHz had not shown after {session.pace.patience_s:g} s")
+                raise Failed(f"a switch to {reached_mhz[wanted]} MHz had not shown after {session.pace.patience_s:g} s")
             shown_s.append(time.monotonic() - began_s)
     answered, shown = (statistics.median(times_s[1:]) for times_s in (answered_s, shown_s))  # the first is from stock
     detail = f"answered after {words.seconds(answered)}, and shown after {words.seconds(shown)} (median of {SWITCHES})"

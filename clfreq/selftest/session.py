@@ -24,6 +24,8 @@ from clfreq.system.folders import cache_dir
 LEASE_S = 15.0  # so that the clocks come back even if the self-test is stopped
 LOOK_AGAIN_S = 0.25
 
+Lease = Callable[[Clocks | None], Grant]  # None asks for stock
+
 
 @dataclass(frozen=True)
 class Pace:
@@ -96,10 +98,10 @@ class Session:
             yield Job(running, report)
 
     @contextlib.contextmanager
-    def leasing(self) -> Iterator[Callable[[Clocks], Grant]]:
+    def leasing(self) -> Iterator[Lease]:
         """For the latest worker. By the time that it is left, however that is, the keeper has ended the lease."""
 
-        def lease(clocks: Clocks) -> Grant:
+        def lease(clocks: Clocks | None) -> Grant:
             grant = keeper.lease(self.gpu, clocks, auto_boost=False, lasts_s=LEASE_S)
             self.has_set_clocks |= grant.clocks is not None
             if grant.standing_down or grant.shared:

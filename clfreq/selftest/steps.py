@@ -25,6 +25,7 @@ class Step:
     uses_keeper: bool = False  # even to start one may set clocks, as it undoes what an earlier one left
 
 
+_FOR_A_JOB = ("clock reached", "switch time", "restored", "launches seen")  # or it would only fail by their fault
 STEPS = (
     Step("gpu found", reading_steps.gpu_found),
     Step("gpu free", reading_steps.gpu_free, ("gpu found",)),
@@ -36,8 +37,8 @@ STEPS = (
     Step("clock reached", clock_steps.clock_reached, ("keeper",), True),
     Step("switch time", clock_steps.switch_time, ("clock reached",), True),
     Step("restored", clock_steps.restored, ("keeper",), True),
-    Step("saving", job_steps.saving, ("clock reached", "restored", "launches seen"), True),
-    Step("restored after kill", job_steps.restored_after_kill, ("clock reached", "restored", "launches seen"), True),
+    Step("saving", job_steps.saving, _FOR_A_JOB, True),
+    Step("restored after kill", job_steps.restored_after_kill, _FOR_A_JOB, True),
 )
 
 
