@@ -192,12 +192,12 @@ def test_a_gpu_on_which_nothing_can_be_saved_fails_there(cuda_gpu):
 
 @SLOW
 def test_a_broken_slowdown_limit_is_noticed(cuda_gpu):
-    """The GPU is slow for just as long as a job has a lease, whatever its clocks."""
+    """The GPU is slow for just as long as a job runs, whatever its clocks."""
     done = threading.Event()
 
     def throttle():
-        while not done.wait(0.01):
-            cuda_gpu.cap_mhz = 600 if cuda_gpu.lock_high_mhz or (cuda_gpu.cap_mhz and helpers("governor")) else 0
+        while not done.wait(0.1):
+            cuda_gpu.cap_mhz = 600 if helpers("governor") else 0
 
     thread = threading.Thread(target=throttle)
     try:

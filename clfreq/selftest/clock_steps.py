@@ -149,11 +149,13 @@ def require_stock(session: Session) -> str:
     gpu, stock, low = session.gpu, session.stock, session.settings[-1]
     assert stock.core_mhz
     low_mhz = session.reached_mhz.get(low) or stock.core_mhz * CORE_SHARES[-1]
+    halfway_mhz = (low_mhz + stock.core_mhz) / 2
 
     def is_back() -> bool:
-        core_mhz, mem_mhz, _ = gpu.sample()
-        is_core_back = (core_mhz or 0) > (low_mhz + (stock.core_mhz or 0)) / 2
-        return is_core_back and (mem_mhz or 0) >= CLEARLY_LOWER * (stock.mem_mhz or 0)
+        sample = gpu.sample()
+        mem_mhz = gpu.capabilities.comparable(sample).mem_mhz  # one that is never set may move by itself
+        is_memory_low = mem_mhz and stock.mem_mhz and mem_mhz <= CLEARLY_LOWER * stock.mem_mhz
+        return (sample.core_mhz or 0) > halfway_mhz and not is_memory_low
 
     has_returned = comes_true(is_back, session.pace.patience_s)
     now = gpu.sample()

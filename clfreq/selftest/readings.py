@@ -19,6 +19,7 @@ class Stretch:
     """A figure is None where the GPU shows none."""
 
     launch_s: float
+    mean_core_mhz: float
     core_mhz: int | None  # the medians
     mem_mhz: int | None
     sampled_w: float | None  # the mean of the power readings
@@ -57,6 +58,7 @@ def watch(gpu: Gpu, load: Load, seconds: float) -> Stretch:
     powers_w = [sample.power_w for sample in samples if sample.power_w is not None]
     return Stretch(
         (last.at_s - first.at_s) / (last.launches - first.launches),
+        statistics.fmean(sample.core_mhz or 0 for sample in samples),
         _median(sample.core_mhz for sample in samples),
         _median(sample.mem_mhz for sample in samples),
         statistics.fmean(powers_w) if powers_w else None,
@@ -64,7 +66,7 @@ def watch(gpu: Gpu, load: Load, seconds: float) -> Stretch:
     )
 
 
-def comes_true(condition: Callable[[], object], within_s: float) -> bool:
+def comes_true(condition: Callable[[], object], within_s: float, every_s: float = POLL_S) -> bool:
     deadline_s = time.monotonic() + within_s
     while True:
         is_last_look = time.monotonic() > deadline_s
@@ -72,4 +74,4 @@ def comes_true(condition: Callable[[], object], within_s: float) -> bool:
             return True
         if is_last_look:
             return False
-        time.sleep(POLL_S)
+        time.sleep(every_s)

@@ -23,6 +23,9 @@ class Failed(Exception):
 class InUse(Failed):
     """Someone else is using the GPU, so no further step may."""
 
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the self-test needs the GPU to itself, but {cause}")
+
 
 class NotRun(Exception):
     """The step cannot be judged here, which is no fault."""

@@ -34,7 +34,7 @@ class Pace:
     warm_up_s: float = 1.2  # some power readings are an average over a second
     clock_s: float = 0.5  # at each setting
     power_s: float = 2.0  # twenty steps of the energy counter
-    policy_s: float = 9.0  # for each kernel, the governor's learning included
+    policy_s: float = 8.0  # for each kernel, the governor's learning included
     patience_s: float = 3.0  # for a clock to arrive, or the GPU to be free
 
 
@@ -73,7 +73,7 @@ class Session:
         deadline_s = time.monotonic() + self.pace.patience_s
         while cause := who_uses_it():
             if time.monotonic() > deadline_s:
-                raise InUse(f"the self-test needs the GPU to itself, but {cause}")
+                raise InUse(cause)
             time.sleep(LOOK_AGAIN_S)
 
     @contextlib.contextmanager
@@ -105,8 +105,7 @@ class Session:
             grant = keeper.lease(self.gpu, clocks, auto_boost=False, lasts_s=LEASE_S)
             self.has_set_clocks |= grant.clocks is not None
             if grant.standing_down or grant.shared:
-                cause = grant.standing_down or "another job has a lease on its clocks"
-                raise InUse(f"the self-test needs the GPU to itself, but {cause}")
+                raise InUse(grant.standing_down or target.ANOTHER_LEASE)
             return grant
 
         with contextlib.closing(KeeperClient()) as keeper:

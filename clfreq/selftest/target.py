@@ -15,6 +15,7 @@ from clfreq.selftest import load, worker
 from clfreq.selftest.result import Failed
 
 API_NAMES = {"cuda": "CUDA", "opencl": "OpenCL"}  # in the order in which they are tried
+ANOTHER_LEASE = "another job has a lease on its clocks"
 _CERTAIN = ("uuid", "pci")
 
 
@@ -72,11 +73,15 @@ def find(apis: Collection[str]) -> Target:
     return uncertain[0]
 
 
+def is_leased(gpu: Gpu) -> bool:
+    """Asking starts no keeper."""
+    with contextlib.suppress(ControlError), contextlib.closing(KeeperClient(start=False)) as keeper:
+        return bool((status := keeper.status().get(gpu.uuid)) and status.leases)
+    return False
+
+
 def other_user(gpu: Gpu, own_pids: Collection[int]) -> str | None:
     """Ask while no worker runs: in a container the driver's PIDs are the host's, and ours would look strange."""
     if strangers := [pid for pid in gpu.computing_pids() if pid not in own_pids]:
         return f"process {strangers[0]} is using it"
-    with contextlib.suppress(ControlError), contextlib.closing(KeeperClient(start=False)) as keeper:
-        if (status := keeper.status().get(gpu.uuid)) and status.leases:
-            return "another job has a lease on its clocks"
-    return None
+    return ANOTHER_LEASE if is_leased(gpu) else None
