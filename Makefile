@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 C_SOURCES := $(wildcard c_src/*.[ch] c_src/*/* shim/*/*.[ch] shim/opencl/proxy/*)
 
-.PHONY: demo test test-cluster test-lowest test-newest lint clean
+.PHONY: demo test test-cluster test-lowest test-newest wheel test-wheel lint clean
 
 demo: .venv/.pocl
 	@$(BIN)/python examples/demo.py
@@ -25,6 +25,13 @@ test-newest: VERSIONS = $(NEWEST_PYTHON) highest
 test-lowest test-newest: .venv/.dev
 	$(BIN)/python -m pip install --quiet uv
 	tools/test-versions $(BIN)/uv $(VERSIONS) $(TESTS)
+
+wheel: .venv/.dev
+	tools/build-wheel $(BIN)/python
+
+test-wheel: wheel
+	@tools/system-packages pocl-opencl-icd
+	$(BIN)/python tools/check_wheel.py dist/*.whl
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -21,6 +21,9 @@ SHIM = "clfreq.taps.libclfreq-shim"
 PROXY = "clfreq.taps.libclfreq-proxy"
 # It is preloaded into musl programs too, which would fail to start for want of glibc's checked functions.
 SHIM_FLAGS = ["-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
+# With the stable ABI, one wheel serves this Python and every later one. A free-threaded build has none.
+IS_ABI_STABLE = not sysconfig.get_config_var("Py_GIL_DISABLED")
+OLDEST_TAG, OLDEST_HEX = "cp310", "0x030A0000"
 
 
 def compiler_works() -> bool:
@@ -81,12 +84,15 @@ if needs and importlib.util.find_spec("ziglang"):
 setup(
     setup_requires=needs,
     cmdclass={"build_ext": BuildExt, "build_py": BuildPy},
+    options={"bdist_wheel": {"py_limited_api": OLDEST_TAG}} if IS_ABI_STABLE else {},
     ext_modules=[
         Extension(
             FAST_PATH,
             ["c_src/fast.c"],
             include_dirs=["c_src"],
             libraries=["dl"],
+            py_limited_api=IS_ABI_STABLE,
+            define_macros=[("Py_LIMITED_API", OLDEST_HEX)] if IS_ABI_STABLE else [],
             extra_compile_args=WARNINGS,
             optional=not os.environ.get("CLFREQ_WERROR"),  # without Python's headers, pynvml does its work
         ),
