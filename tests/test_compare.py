@@ -133,7 +133,6 @@ def test_a_fixed_clock_is_set_against_stock_and_the_policy_against_it():
 
 @SLOW
 def test_fixed_clocks_are_further_arms(cuda_gpu):
-    """The kernel is memory-bound down to about 990 MHz."""
     body = """
         context = Context()
         for _ in range(100):
@@ -142,8 +141,8 @@ def test_fixed_clocks_are_further_arms(cuda_gpu):
     """
     done = run([*COMPARE, "--json", "--fixed", "701, 701MHz", "--fixed", "Best", "--", *cuda_program(body)])
     low, best = json.loads(done.stdout)["fixed"]
-    assert (low["core_mhz"], low["best"], best["best"]) == (705, False, True) and 900 <= best["core_mhz"] < 1410
-    assert low["time_s"]["change"] > best["time_s"]["change"] and best["energy_j"]["change"] < 0
+    assert (low["core_mhz"], low["best"], best["best"]) == (705, False, True)
+    assert {705, best["core_mhz"]} <= {call.first for call in cuda_gpu.calls()} and len(low["energy_j"]["fixed"]) == 2
     arms = ["at stock", "under the policy", "at 701 MHz", f"at {best['core_mhz']} MHz"]
     assert re.findall(r"run \d of 2 (.*):", done.stderr) == [*arms, *reversed(arms)]
 

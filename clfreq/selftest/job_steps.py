@@ -11,11 +11,11 @@ from clfreq.core.policy import BALANCED_SLOWDOWN
 from clfreq.keeper.client import is_in_journal
 from clfreq.reports import words
 from clfreq.reports.words import Entry
-from clfreq.selftest import clock_steps, target
+from clfreq.selftest import clock_steps
 from clfreq.selftest.kernels import BOUND_BY, SPIN, STREAM
 from clfreq.selftest.readings import Stretch, comes_true, watch
 from clfreq.selftest.result import Failed, NotRun
-from clfreq.selftest.session import LOOK_AGAIN_S, EnergyFrom, Session
+from clfreq.selftest.session import EnergyFrom, Session
 
 JOB_SETS_WITHIN_S = 20.0  # its governor has to start first
 GRACE_S = 0.1  # that the slowdown limit grants a job
@@ -55,7 +55,6 @@ class _Change:
     mean_core_mhz: float
     time: float | None  # -0.2 is 20% less; None where the kernels do not run on the GPU
     energy: float | None  # without a time, that of the power
-    limit: float  # of the time
     drift: float  # of the time, between the two stretches at stock
 
     def __str__(self) -> str:
@@ -70,17 +69,14 @@ def _at_stock(session: Session, kernel: str) -> Stretch:
         return watch(session.gpu, load, session.pace.power_s)
 
 
-def _under_balanced(session: Session, kernel: str) -> tuple[Stretch, float]:
-    """From the governor's first lease on, and the slowdown that the limit allows in that stretch."""
+def _under_balanced(session: Session, kernel: str) -> Stretch:
+    """The whole job, as the limit is of that. On a busy host its governor is slow to start, so it then lasts longer."""
     with session.job(kernel, CLFREQ_POLICY="balanced") as job:
-        began_s = time.monotonic()
-        comes_true(partial(target.is_leased, session.gpu), session.pace.policy_s, LOOK_AGAIN_S)
-        in_hand_s = GRACE_S + BALANCED_SLOWDOWN * (time.monotonic() - began_s)
-        seen = watch(session.gpu, job.load, session.pace.policy_s)
+        seen = watch(session.gpu, job.load, session.pace.policy_s, has_begun=partial(is_in_journal, session.gpu))
         _, report = job.finish()
     if not (entry := _own_gpu(session, report))["controlled"]:
         raise Failed(f"the job did not control the GPU: {entry.get('why_not') or 'its governor did not get that far'}")
-    return seen, BALANCED_SLOWDOWN + in_hand_s / session.pace.policy_s
+    return seen
 
 
 def _ratio(before: float | None, governed: float | None, after: float | None) -> float | None:
@@ -88,10 +84,8 @@ def _ratio(before: float | None, governed: float | None, after: float | None) ->
 
 
 def _change(session: Session, kernel: str) -> _Change:
-    before = _at_stock(session, kernel)
-    governed, limit = _under_balanced(session, kernel)
-    after = _at_stock(session, kernel)
-    stretches = before, governed, after
+    stretches = _at_stock(session, kernel), _under_balanced(session, kernel), _at_stock(session, kernel)
+    before, governed, after = stretches
     time_ratio = _ratio(*(one.launch_s for one in stretches)) if session.target.runs_on_gpu else None
     power_ratio = {
         EnergyFrom.COUNTER: _ratio(*(one.counted_w for one in stretches)),
@@ -102,7 +96,6 @@ def _change(session: Session, kernel: str) -> _Change:
         governed.mean_core_mhz,
         time=time_ratio - 1 if time_ratio else None,
         energy=power_ratio * (time_ratio or 1) - 1 if power_ratio else None,
-        limit=limit,
         drift=abs(after.launch_s / before.launch_s - 1),
     )
 
@@ -111,8 +104,9 @@ def saving(session: Session) -> str:
     """By the self-test's own readings, and not by the job's report."""
     changes = [_change(session, kernel) for kernel in (STREAM, SPIN)]
     detail = "; ".join(map(str, changes))
+    limit = BALANCED_SLOWDOWN + GRACE_S / session.pace.policy_s + TIME_ERROR
     for change in changes:
-        if change.time is not None and change.time > change.limit + TIME_ERROR + change.drift:
+        if change.time is not None and change.time > limit + change.drift:
             raise Failed(f"balanced broke its limit of {BALANCED_SLOWDOWN:.0%}; {detail}")
         if change.energy is not None and change.energy > ENERGY_ERROR + change.drift:
             raise Failed(f"balanced wasted energy; {detail}")

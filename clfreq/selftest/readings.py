@@ -45,11 +45,15 @@ def _counter(counts: list[tuple[float, float]]) -> tuple[float | None, float | N
     return (last_j - first_j) / (last_s - first_s), still_s
 
 
-def watch(gpu: Gpu, load: Load, seconds: float) -> Stretch:
+def watch(gpu: Gpu, load: Load, seconds: float, has_begun: Callable[[], bool] = lambda: True) -> Stretch:
+    """From now until ``seconds`` after something ``has_begun``, which may itself take as long."""
     samples: list[Sample] = []
     counts: list[tuple[float, float]] = []
     first = load.lap()
-    while not samples or time.monotonic() < first.at_s + seconds:
+    end_s, is_waiting = first.at_s + 2 * seconds, True
+    while not samples or time.monotonic() < end_s:
+        if is_waiting and has_begun():
+            end_s, is_waiting = min(end_s, time.monotonic() + seconds), False
         samples.append(gpu.sample())
         if (energy_j := gpu.energy_j()) is not None:
             counts.append((time.monotonic(), energy_j))
@@ -66,7 +70,7 @@ def watch(gpu: Gpu, load: Load, seconds: float) -> Stretch:
     )
 
 
-def comes_true(condition: Callable[[], object], within_s: float, every_s: float = POLL_S) -> bool:
+def comes_true(condition: Callable[[], object], within_s: float) -> bool:
     deadline_s = time.monotonic() + within_s
     while True:
         is_last_look = time.monotonic() > deadline_s
@@ -74,4 +78,4 @@ def comes_true(condition: Callable[[], object], within_s: float, every_s: float 
             return True
         if is_last_look:
             return False
-        time.sleep(every_s)
+        time.sleep(POLL_S)

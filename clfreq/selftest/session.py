@@ -34,7 +34,7 @@ class Pace:
     warm_up_s: float = 1.2  # some power readings are an average over a second
     clock_s: float = 0.5  # at each setting
     power_s: float = 2.0  # twenty steps of the energy counter
-    policy_s: float = 8.0  # for each kernel, the governor's learning included
+    policy_s: float = 8.0  # for each kernel, from the first clock that the governor sets
     patience_s: float = 3.0  # for a clock to arrive, or the GPU to be free
 
 

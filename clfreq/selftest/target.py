@@ -73,7 +73,7 @@ def find(apis: Collection[str]) -> Target:
     return uncertain[0]
 
 
-def is_leased(gpu: Gpu) -> bool:
+def _is_leased(gpu: Gpu) -> bool:
     """Asking starts no keeper."""
     with contextlib.suppress(ControlError), contextlib.closing(KeeperClient(start=False)) as keeper:
         return bool((status := keeper.status().get(gpu.uuid)) and status.leases)
@@ -84,4 +84,4 @@ def other_user(gpu: Gpu, own_pids: Collection[int]) -> str | None:
     """Ask while no worker runs: in a container the driver's PIDs are the host's, and ours would look strange."""
     if strangers := [pid for pid in gpu.computing_pids() if pid not in own_pids]:
         return f"process {strangers[0]} is using it"
-    return ANOTHER_LEASE if is_leased(gpu) else None
+    return ANOTHER_LEASE if _is_leased(gpu) else None
