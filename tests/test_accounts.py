@@ -5,12 +5,13 @@ import json
 import os
 import shlex
 import sqlite3
+import sys
 
 import pytest
 import reports as benchmark
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SLOW
+from support import SLOW, cuda_program, wrapped
 from test_report import LEAST, SAMPLE, rank, write
 
 from clfreq import cli
@@ -97,6 +98,19 @@ def test_a_void_saving_reaches_only_the_jobs_that_ran_beside_it(tmp_path):
     (gpu,) = merge.merge(paths)["gpus"]
     assert column(rows_of(*paths), "saved_j") == [None, None, 100]
     assert (gpu["saved_j"], gpu["savings_basis"]) == (100, "measured")
+
+
+def test_a_job_that_only_observes_voids_no_other_jobs_saving(tmp_path):
+    observed = job(2, saved_j=0, saved_interval_j=[0, 0], savings_basis="none", switches=0)
+    assert column(rows_of(*write(tmp_path, job(1), observed)), "saved_j") == [50, None]
+
+
+def test_a_real_observed_job_gives_its_command_and_its_user(tmp_path, cuda_gpu):
+    command = [*cuda_program("Context().launch('stream', times=3)"), os.fsdecode(b"caf\xe9")]
+    _, found = wrapped(tmp_path, command, CLFREQ_MODE="observe")
+    (row,) = rows_of(tmp_path / "report.json")
+    assert row["command"].startswith(sys.executable) and row["command"].endswith("caf\N{REPLACEMENT CHARACTER}'")
+    assert (row["user"], row["mode"], row["saved_j"]) == (found["user"], "observe", "")
 
 
 def test_a_shared_gpus_forecast_is_weighted_by_energy(tmp_path):
