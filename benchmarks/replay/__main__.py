@@ -75,13 +75,19 @@ def _cuda_worlds(args: argparse.Namespace) -> list[world.World]:
 
 def _chosen_jobs(args: argparse.Namespace, worlds: list[world.World], seeds: list[int]) -> list[tuple[int, suite.Job]]:
     names = [shape for name in args.shapes for shape in suite.GROUPS.get(name, [name])]
-    cuda_worlds = _cuda_worlds(args) if "cuda" in args.parts and (args.sweeps / "programs").is_dir() else []
+    cuda_worlds = (
+        _cuda_worlds(args) if {"cuda", "forecast"} & set(args.parts) and (args.sweeps / "programs").is_dir() else []
+    )
     if not cuda_worlds and list(args.parts) == ["cuda"]:
         raise InputError(f"the part `cuda` needs the sweeps of whole programs in {args.sweeps / 'programs'}")
     found = []
     for seed in seeds:
         jobs = suite.jobs(worlds, seed, args.quick, args.seconds, args.parts, names) if worlds else []
-        jobs += suite.cuda_jobs(cuda_worlds, seed, args.quick, args.seconds or suite.SECONDS)
+        of_cuda = suite.cuda_jobs(cuda_worlds, seed, args.quick, args.seconds or suite.SECONDS)
+        jobs += of_cuda if "cuda" in args.parts else []
+        if "forecast" in args.parts:
+            streams = suite.jobs(worlds, seed, args.quick, args.seconds, ["streams"], names)
+            jobs += suite.forecast_jobs([*streams, *of_cuda])
         if "unlike" in args.parts:
             jobs += suite.unlike_jobs(seed, args.quick, args.seconds or suite.SECONDS)
         found += [(seed, replace(job, traces=args.traces)) for job in jobs if not args.only or job.seed in args.only]

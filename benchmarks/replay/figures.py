@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
-from virtual.shapes import BASIC_SHAPES
+from virtual.shapes import BASIC_SHAPES, SHAPES
 
 from replay.results import FIRST, POINT, POLICIES, Result
 from replay.suite import PEER_GROUPS
@@ -93,6 +93,27 @@ def _against_peers(results: Sequence[Result]) -> Figures:
     return _groups(results, _by_request, _against_peer)
 
 
+def _forecast(results: Sequence[Result]) -> Figures:
+    pairs = [(result.forecast, result.runs[FIRST].saving) for result in results if result.forecast]
+    return {
+        "runs": len(pairs),
+        "holds": fmean(forecast.low <= saving <= forecast.high for forecast, saving in pairs),
+        "width": median(forecast.high - forecast.low for forecast, _ in pairs),
+        "forecast": fmean(forecast.saving for forecast, _ in pairs),
+        "saving": fmean(saving for _, saving in pairs),
+    }
+
+
+def _forecasts(results: Sequence[Result]) -> dict[str, Figures]:
+    def kind(result: Result) -> str:
+        if result.shape not in SHAPES:
+            return "CUDA programs"
+        return f"kernels, on a GPU with {'a' if result.forecast and result.forecast.is_informed else 'no'} sweep"
+
+    groups = {**_groups(results, kind, _forecast), **_groups(results, lambda one: f"`{one.request.name}`", _forecast)}
+    return {**groups, "all": _forecast(results)} if results else {}
+
+
 def _by_steadiness(result: Result) -> str:
     return next(group for group, names in PEER_GROUPS.items() if result.shape in names)
 
@@ -140,6 +161,7 @@ def figures(results: Mapping[str, Sequence[Result]]) -> Figures:
         "cuda": savings(cuda),
         "cuda_streams": {**_groups(cuda, _by_shape, savings), **_savings_by_switch(cuda)},
         "cuda_promises": _groups(cuda, _by_request, promises),
+        "forecast": _forecasts(results.get("forecast", [])),
         "unlike": _groups(results.get("unlike", []), lambda result: result.gpu, savings),
         "lookahead": {**_savings_by_switch(lookahead), **_groups(lookahead, _by_shape, savings)},
     }

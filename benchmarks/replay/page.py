@@ -116,6 +116,14 @@ def unlike(groups: Mapping[str, Figures]) -> Rows:
     return rows
 
 
+def forecasts(groups: Mapping[str, Figures]) -> Rows:
+    rows = [["Jobs", "Runs", "The interval holds", "Its median width, in points", "Mean forecast", "Mean saving"]]
+    for label, one in groups.items():
+        means = percent(one["forecast"]), percent(one["saving"])
+        rows.append([label, f"{one['runs']:,}", percent(one["holds"], 0), f"{100 * one['width']:.1f}", *means])
+    return rows
+
+
 def _at(figures: Figures, *keys: str) -> Any:
     """None where it was not run."""
     found: Any = figures
@@ -172,6 +180,8 @@ def _tables(figures: Figures) -> Iterator[tuple[str, Rows]]:
         yield "CUDA programs, the limit and the report", _promises(figures["cuda_promises"])
     if "unlike" in figures:
         yield "Unlike GPUs", unlike(figures["unlike"])
+    if "forecast" in figures:
+        yield "The forecast", forecasts(figures["forecast"])
     if len(rows := seeds(figures)) > 1:
         yield "By seed", rows
 

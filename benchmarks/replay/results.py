@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from virtual import Truth
 from virtual.outcome import Score
 
@@ -22,6 +23,22 @@ class Request(NamedTuple):
     name: str
     policy: Policy
     limit_on: str = "wall"
+
+
+class Forecast(NamedTuple):
+    """Of a run in observe mode."""
+
+    saving: float
+    low: float
+    high: float
+    is_informed: bool  # whether the model has a sweep of the GPU
+
+    @classmethod
+    def of(cls, reports: Sequence[Mapping[str, Any]], policy: str, is_informed: bool) -> Forecast:
+        gpus = [report["gpus"][0] for report in reports]
+        rows = [(gpu["forecast"][policy]["saving"], *gpu["forecast"][policy]["interval"]) for gpu in gpus]
+        saving, low, high = np.average(rows, axis=0, weights=[gpu["energy_j"] for gpu in gpus]).tolist()
+        return cls(saving, low, high, is_informed)
 
 
 POLICIES = (Request("greenest", Policy("greenest")), Request("balanced", Policy("balanced")))
@@ -96,6 +113,7 @@ class Result:
     oracle: float | None  # its saving; None for a limit on the GPU's work
     memory_clocks: int = 1  # that the GPU offers
     grace: float = 0.0  # the limit's 0.1 s, as a share of the time at stock
+    forecast: Forecast | None = None
 
     def score(self, contender: str) -> Score:
         run = self.runs.get(contender)
@@ -109,4 +127,12 @@ class Result:
         possible = {"oracle_saving": self.oracle, "fixed_saving": fixed.saving if fixed else None}
         rivals = {name: score._asdict() for name, score in self.rivals.items()}
         for name, run in self.runs.items():
-            yield {**program, **asked, "run": name, **asdict(run), **possible, "rivals": rivals}
+            yield {
+                **program,
+                **asked,
+                "run": name,
+                **asdict(run),
+                **possible,
+                "rivals": rivals,
+                "forecast": self.forecast,
+            }

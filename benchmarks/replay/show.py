@@ -105,6 +105,8 @@ def tables(figures: Figures) -> None:
         console.print(_promises("Limit and report, CUDA programs", figures["cuda_promises"]))
     if "unlike" in figures:
         console.print(_from_rows(page.unlike(figures["unlike"])))
+    if "forecast" in figures:
+        console.print(_from_rows(page.forecasts(figures["forecast"])))
     if cost := figures.get("quick_kernels"):
         console.print(
             f"2 ms kernels for 10 s: {cost['mean_switches']:.0f} switches, {cost['most_switches']} at most (replayed); "

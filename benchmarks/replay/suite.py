@@ -6,13 +6,13 @@ import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from random import Random
 from statistics import fmean
 
 from virtual import Program, Truth, cuda, play, shapes, unlike
-from virtual.baselines import baselines, play_single_clock, single_clock
+from virtual.baselines import Played, baselines, play_single_clock, single_clock
 from virtual.calculated import Calculated
 from virtual.geepafs import play_geepafs
 from virtual.outcome import Outcome, Score
@@ -21,10 +21,11 @@ from virtual.world import App, World
 
 from clfreq.core.clocks import Clocks
 from clfreq.core.policy import BALANCED_SLOWDOWN, Policy
+from clfreq.model.evidence import Evidence
 from replay import governed
-from replay.results import FIRST, GEEPAFS, OTHER_LIMITS, POLICIES, SECOND, Request, Result, Run
+from replay.results import FIRST, GEEPAFS, OTHER_LIMITS, POLICIES, SECOND, Forecast, Request, Result, Run
 
-PARTS = ("streams", "limits", "single", "lookahead", "peer", "cuda", "unlike", "cost")
+PARTS = ("streams", "limits", "single", "lookahead", "peer", "cuda", "unlike", "forecast", "cost")
 SECONDS, PEER_SECONDS = 60.0, 25.0
 SWITCHES_S = (0.005, 0.05, 0.2)
 SECOND_SEED = 1_000_003  # added for a second run, which has other noise
@@ -70,6 +71,8 @@ class Job:
         bench = _Bench(self)
         if self.part == "peer":
             return [bench.against(name) for name in GEEPAFS]
+        if self.part == "forecast":
+            return bench.forecasts()
         return [bench.result(request) for request in self.requests]
 
 
@@ -80,7 +83,10 @@ class _Bench:
         self._job = job
         self._program: Program = job.shape(job.world, Random(job.seed), job.seconds)
         self._stock = {job.seed: play(self._program, job.switch_s, job.seed, None)}
-        self._baselines = baselines(self._program, job.switch_s)
+
+    @cached_property
+    def _baselines(self) -> Calculated | Played:
+        return baselines(self._program, self._job.switch_s)
 
     def _truth(self, run: governed.Governed, seed: int) -> Truth:
         if seed not in self._stock:
@@ -129,6 +135,19 @@ class _Bench:
         """GEEPAFS runs first, under the default limit. The slowdown that it really caused is then clfreq's limit."""
         score = self._geepafs(name, BALANCED_SLOWDOWN)
         return self._result(Request(name, Policy("balanced", max(score.slowdown, 0.0))), {name: score})
+
+    def forecasts(self) -> list[Result]:
+        """A run in observe mode, and then a first run under each policy, with other noise and no profile."""
+        job, found = self._job, []
+        observed = governed.run(self._program, Policy(), job.switch_s, job.seed + SECOND_SEED, mode="observe")
+        is_informed = job.world.model.predict(Evidence(), job.world.table).basis != "extrapolated"
+        for request in POLICIES:
+            first = governed.run(self._program, request.policy, job.switch_s, job.seed)
+            runs = {FIRST: Run.of(self._truth(first, job.seed), first.reports, request)}
+            forecast = Forecast.of(observed.reports, request.policy.name, is_informed)
+            program = job.name, job.world.name, False, job.switch_s, job.seed
+            found.append(Result(*program, request, runs, {}, None, forecast=forecast))
+        return found
 
     def result(self, request: Request) -> Result:
         return self._result(request, self._rivals(request))
@@ -204,6 +223,11 @@ def cuda_jobs(worlds: Sequence[World], seed: int, is_quick: bool = False, second
         name, switch_s = names[(i + seed) % len(names)], SWITCHES_S[i % len(SWITCHES_S)]
         found.append(Job("cuda", name, partial(cuda.stream, name), world, switch_s, draw(), seconds))
     return _with_sites(found[: len(names) if is_quick else None], worlds)
+
+
+def forecast_jobs(streams: Sequence[Job]) -> list[Job]:
+    """Every third stream. One with host power is left out, since its saving is not of the GPU's energy alone."""
+    return [replace(job, part="forecast") for job in streams[::3] if job.name != "host power"]
 
 
 def unlike_jobs(seed: int, is_quick: bool = False, seconds: float = SECONDS) -> list[Job]:

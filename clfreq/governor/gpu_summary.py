@@ -7,15 +7,18 @@ import math
 from clfreq.core.policy import POLICIES, Policy
 from clfreq.governor.control.budget import limit_of
 from clfreq.governor.governed_gpu import GovernedGpu
+from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.ledger import IDLE_SHARE
+from clfreq.governor.measure.record import Record
 from clfreq.governor.measure.savings import stock_power_w
 from clfreq.governor.measure.workload import Workload
-from clfreq.model.forecast import Goal, Part, forecast
+from clfreq.model.forecast import DRAWS, Goal, Part, forecast
 from clfreq.model.pareto import TIME_EXPONENT
 from clfreq.reports import symbols
 from clfreq.reports.words import Entry, no_saving
 
 MOSTLY = 0.75  # of the time away from stock; the saving rests on measurements if the kernels that took it have some
+PACED_BELOW = 0.85  # of the time in kernels; the rest may be errors of timing
 MOST_PARTS = 32  # of a forecast; the others are taken to be like them
 
 
@@ -47,11 +50,20 @@ def _is_only_observed(gpu: GovernedGpu) -> bool:
     return not gpu.loop.meter.timeline.switches and (gpu.settings.mode == "observe" or not gpu.is_controlled)
 
 
+def _duty(record: Record) -> float:
+    """Only launches that the driver times show that a queue which never runs dry still waits for the host."""
+    shares = record.shares()
+    each_s = sum(one.launches * one.launch.duration_s for one in shares) / sum(one.launches for one in shares)
+    duty = each_s * (record.launches_per_s(STOCK) or 0)
+    return duty if shares[0].launch.is_exact and 0 < duty < PACED_BELOW else 1.0
+
+
 def _part(workload: Workload, idle_w: float) -> Part:
     record, busy_w = workload.record, stock_power_w(workload.record)
     gaps_s = workload.busy_s * record.gaps_s / record.busy_s if record.busy_s else 0.0
     idle_w = min(idle_w or IDLE_SHARE * busy_w, busy_w)
-    return Part(record.estimate.curve(), record.reachable(), workload.busy_s, gaps_s, busy_w, idle_w)
+    curve, is_known = record.estimate.with_draws(DRAWS), record.estimate.prior().basis != "extrapolated"
+    return Part(curve, record.reachable(), workload.busy_s, gaps_s, busy_w, idle_w, _duty(record), is_known)
 
 
 def _forecasts(gpu: GovernedGpu, used_j: float | None) -> Entry:

@@ -45,6 +45,7 @@ class Curve:
     energy_sd: Floats = field(default_factory=lambda: np.zeros(0))
     stock_power_w: float | None = None
     stock_time_ms: float | None = None
+    drawn: Floats | None = None  # times and energies, with a row for each of some curves that are equally likely
     front: Mask | None = None  # the Pareto set, where a model has a rule of its own for it
 
     def __post_init__(self) -> None:

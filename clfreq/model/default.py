@@ -46,7 +46,7 @@ class DefaultModel:
     def fitted_for(self, table: ClockTable) -> bool:
         return prior.support(prior.own_chips(self.chips, table)) == "trained"
 
-    def predict(self, evidence: Evidence, table: ClockTable) -> Curve:
+    def predict(self, evidence: Evidence, table: ClockTable, draws: int = 0) -> Curve:
         """The first call for a table object builds its prior, so keep the table."""
         if evidence.work and not all(0 <= total < math.inf for total in vars(evidence.work).values()):
             evidence = replace(evidence, work=None)
@@ -55,7 +55,7 @@ class DefaultModel:
         timed = timed and not evidence.times_are_relative
         near_stock_ms = _time_near_stock(readings, table) if readings and timed and evidence.work else None
         weights = likeness.weigh(curves, evidence, table, near_stock_ms)
-        found = posterior.refine(curves, table, weights, readings, stock_index(table))
+        found = posterior.refine(curves, table, weights, readings, stock_index(table), draws)
         if powered:
             found = power_cap.under_limit(found, table)
             if not all(seen.is_reached for seen in evidence.observations):
@@ -72,6 +72,7 @@ class DefaultModel:
             energy_sd=found.energy_sd * (1 if powered else UNPOWERED_SPREAD),
             stock_power_w=power_w if powered or curves.support != "extrapolated" or table.power_limit_w else None,
             stock_time_ms=time_ms,
+            drawn=None if found.drawn is None else np.exp(np.cumsum(found.drawn, axis=0)),
         )
 
 

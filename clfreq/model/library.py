@@ -18,7 +18,8 @@ KINDS = (default.KIND, paper.KIND)
 
 
 class Model(Protocol):
-    def predict(self, evidence: Evidence, table: ClockTable) -> Curve: ...
+    def predict(self, evidence: Evidence, table: ClockTable, draws: int = 0) -> Curve:
+        """``draws`` is how many possible curves are wanted too, from a model that knows its doubt."""
 
     def fitted_for(self, table: ClockTable) -> bool: ...
 

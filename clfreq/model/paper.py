@@ -73,7 +73,7 @@ class PaperModel:
         )
         return speedup, by_clocks[layout.core_index, layout.mem_index] + self.energy_bias
 
-    def predict(self, evidence: Evidence, table: ClockTable) -> Curve:
+    def predict(self, evidence: Evidence, table: ClockTable, draws: int = 0) -> Curve:
         """From the ten shares alone, taken as equal where they are unknown. The method states no uncertainty."""
         counts = shares(evidence.shares or dict.fromkeys(FEATURES, 1))
         speedup, energy = self.regress(np.array(list(counts.values())), table)

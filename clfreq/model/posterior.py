@@ -62,6 +62,7 @@ class Posterior:
     energy_sd: Floats
     at_stock: Floats  # log time in ms, which means nothing until a time is measured, and log power in W
     log_evidence: float = 0.0  # how likely the measurements were, up to a constant
+    drawn: Floats | None = None  # log time and log power again, each with a row for every curve that was asked for
 
 
 @lru_cache(maxsize=4096)
@@ -163,7 +164,16 @@ def _gains(prior: Prior, process: _Process, stock: int, readings: Readings) -> t
     return whiten, at_stock, left.astype(np.float32) @ right
 
 
-def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings | None, stock: int) -> Posterior:
+def _evenly(weights: Singles, order: Singles, count: int) -> np.typing.NDArray[np.intp]:
+    """Places that are equally likely, at even steps along ``order``."""
+    ranked = np.argsort(order)
+    reached = np.cumsum(weights[ranked])
+    return np.take(ranked, np.searchsorted(reached, (np.arange(count) + 0.5) / count * reached[-1]))
+
+
+def refine(
+    prior: Prior, table: ClockTable, weights: Floats, readings: Readings | None, stock: int, draws: int = 0
+) -> Posterior:
     """``stock`` is the index of the pair that the result is relative to."""
     process, log_evidence = _process(prior, table, stock), 0.0
     mean, basis, coordinates, variance = prior.mean, prior.basis, prior.coordinates, process.from_stock
@@ -205,4 +215,8 @@ def refine(prior: Prior, table: ClockTable, weights: Floats, readings: Readings 
     time_variance[stock] = energy_variance[stock] = 0
     log_time, log_power = curves - curves[:, stock : stock + 1]
     time_sd, energy_sd = np.sqrt(np.maximum((time_variance, energy_variance), 0))
-    return Posterior(log_time, log_power, time_sd, energy_sd, curves[:, stock], log_evidence)
+    drawn = None
+    if draws:
+        chosen = flat[:, _evenly(share, relative[:RANK].sum(axis=1) @ flat[:RANK], draws)].reshape(2, RANK, -1)
+        drawn = np.array([log_time, log_power])[:, None] + chosen.transpose(0, 2, 1) @ relative.reshape(2, RANK, -1)
+    return Posterior(log_time, log_power, time_sd, energy_sd, curves[:, stock], log_evidence, drawn)

@@ -65,10 +65,10 @@ class ClockSpace:
         pair = stock if setting == STOCK else setting
         return self.index[pair if pair in self.index else self.table.nearest(*pair)]
 
-    def predict(self, evidence: Evidence, stock: Clocks) -> Curve:
+    def predict(self, evidence: Evidence, stock: Clocks, draws: int = 0) -> Curve:
         if stock not in self._tables:
             self._tables[stock] = replace(self.table, stock=stock)
-        return self._model.predict(evidence, self._tables[stock])
+        return self._model.predict(evidence, self._tables[stock], draws)
 
     def longest_times(self, reference: Clocks) -> Floats:
         """For each pair, the most times as long that any work can take there as at ``reference``."""

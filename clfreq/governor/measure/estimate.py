@@ -78,6 +78,10 @@ class Estimate:
             self._curves[on_gpu_alone] = self._fit(on_gpu_alone)
         return self._curves[on_gpu_alone]
 
+    def with_draws(self, draws: int) -> Curve:
+        """From what stock alone has shown."""
+        return self._predict({}, {}, draws)
+
     def ratios(self, setting: Clocks, on_gpu_alone: bool = False) -> tuple[Ratio, Ratio]:
         """Of time and of energy, by the curve."""
         curve, place = self.curve(on_gpu_alone), self.space.place(setting, self.stock)
@@ -101,7 +105,7 @@ class Estimate:
             times[at] = Ratio(1 / by_times.speedup.item(self.space.place(at, self.stock)), energy.error / 2)
         return replace(self._predict(times, energies), speedup=by_times.speedup, speedup_sd=by_times.speedup_sd)
 
-    def _predict(self, times: Mapping[Clocks, Ratio], energies: Mapping[Clocks, Ratio]) -> Curve:
+    def _predict(self, times: Mapping[Clocks, Ratio], energies: Mapping[Clocks, Ratio], draws: int = 0) -> Curve:
         """The model takes readings for independent, so what all the ratios' errors share is given to stock's."""
         stock_ms, observations = 1e3 * (self.launch_s or 1), []
         if times or self.launch_s:
@@ -112,7 +116,7 @@ class Estimate:
             for at, power in _with_stock(powers, self.stock).items():
                 observations.append(Observation(at, power_w=self.stock_w.value * power.value, noise=power.error))
         evidence = replace(self.evidence, observations=observations, times_are_relative=not self.launch_s)
-        return self.space.predict(evidence, self.stock)
+        return self.space.predict(evidence, self.stock, draws)
 
 
 def _power(energy: Ratio, time: Ratio) -> Ratio:
