@@ -220,6 +220,16 @@ def test_in_a_folder_a_damaged_file_is_named_and_skipped(folder, capfd):
     assert len(rows_of(*sorted(folder.glob("*/[0-9].json")))) == 2
 
 
+def test_a_merge_in_the_folder_is_never_skipped_and_then_overwritten(tmp_path, capfd):
+    first, _ = write(tmp_path, job(1), job(2, 100))
+    for _ in range(2):
+        report(tmp_path, "--output", total := tmp_path / "total.json")
+    first.unlink()
+    before = total.read_text()
+    report(tmp_path, "--output", total, status=2)
+    assert "repeats some ranks" in capfd.readouterr().err and total.read_text() == before
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

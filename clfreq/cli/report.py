@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
             raise InputError("--json prints a merged report, which does not go with a .csv file")
         spreadsheet.save(args.files, args.output)
         return 0
-    data = merge(args.files, is_whole=args.json or suffix == ".json")
+    data = merge(args.files, is_whole=args.json or suffix == ".json", output=args.output)
     if args.output:
         Report(data).save(args.output)
     if args.json:

@@ -110,8 +110,8 @@ class _Merger:
         }
 
 
-def merge(paths: Sequence[Path], is_whole: bool = True) -> Entry:
-    """Of files and folders. Raises InputError.
+def merge(paths: Sequence[Path], is_whole: bool = True, output: Path | None = None) -> Entry:
+    """Of files and folders, for writing to ``output``. Raises InputError.
 
     One that is not whole serves for a table or a page, but not for JSON. Its memory grows with the number of GPUs, and
     not with that of the reports: it has no windows, only the busiest kernels, and ``ranks`` that can only be counted
@@ -121,4 +121,4 @@ def merge(paths: Sequence[Path], is_whole: bool = True) -> Entry:
         return reader.read(paths[0])
     with needing_space():
         merger = _Merger(is_whole)
-        return merger.result(read_each(paths, merger.add, needs_named=True))
+        return merger.result(read_each(paths, merger.add, needs_named=True, output=output))

@@ -36,22 +36,28 @@ def _files_in(folder: Path) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
-def _sources(paths: Sequence[Path], needs_named: bool) -> Iterator[Source]:
+def _is_same(path: Path, other: Path | None) -> bool:
+    return other is not None and path.name == other.name and os.path.realpath(path) == os.path.realpath(other)
+
+
+def _sources(paths: Sequence[Path], needs_named: bool, output: Path | None) -> Iterator[Source]:
     for path in paths:
         if os.path.isdir(path):
-            yield from (Source(found, is_needed=False) for found in _files_in(path))
+            yield from (Source(found, is_needed=_is_same(found, output)) for found in _files_in(path))
         else:
             yield Source(path, is_needed=needs_named or not os.path.isfile(path))
 
 
-def read_each(paths: Sequence[Path], take: Callable[[Entry, Source], None], needs_named: bool) -> int:
+def read_each(
+    paths: Sequence[Path], take: Callable[[Entry, Source], None], needs_named: bool, output: Path | None = None
+) -> int:
     """Gives ``take`` each skimmed report, which it may refuse with InputError. Returns how many files were skipped.
 
     A folder stands for the JSON files in and below it, and a damaged one of those is named and skipped. So is one that
-    is named itself, unless ``needs_named``.
+    is named itself, unless ``needs_named``. ``output`` is never skipped, since what it holds would then be lost.
     """
     taken = skipped = 0
-    for source in _sources(paths, needs_named):
+    for source in _sources(paths, needs_named, output):
         try:
             if not source.is_needed and not os.path.isfile(source.path):  # reading a pipe could take for ever
                 raise InputError(f"{source.path} is not a regular file")
