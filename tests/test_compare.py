@@ -126,6 +126,7 @@ def test_a_fixed_clock_is_set_against_stock_and_the_policy_against_it():
     result = comparison.compare(runs([10, 10]), runs([10.5, 10.5], 81), [rival])
     shown = " ".join(comparison.render(result).split())
     assert "At stock At 1200 MHz (best)" in shown and "At 1200 MHz (best) Under balanced" in shown
+    assert "In 2 runs, 1200 MHz was never set" in shown
     (arm,) = result["fixed"]
     changes = arm["time_s"]["change"], arm["energy_j"]["change"], arm["policy"]["energy_j"]["change"]
     assert changes == pytest.approx((0.1, -0.1, -0.1))
@@ -139,10 +140,11 @@ def test_fixed_clocks_are_further_arms(cuda_gpu):
             context.launch("stream", 20_000)
             context.ran()
     """
-    done = run([*COMPARE, "--json", "--fixed", "701, 701MHz", "--fixed", "Best", "--", *cuda_program(body)])
+    command = [*COMPARE, "--json", "--fixed", "701, 701MHz", "--fixed", "Best", "--", *cuda_program(body)]
+    done = run(command, CLFREQ_STRICT="1")  # so that no run is over before its governor has started
     low, best = json.loads(done.stdout)["fixed"]
     assert (low["core_mhz"], low["best"], best["best"]) == (705, False, True)
-    assert {705, best["core_mhz"]} <= {call.first for call in cuda_gpu.calls()} and len(low["energy_j"]["fixed"]) == 2
+    assert {705, best["core_mhz"]} <= {call.first for call in cuda_gpu.calls()} and all(low["switches"])
     arms = ["at stock", "under the policy", "at 701 MHz", f"at {best['core_mhz']} MHz"]
     assert re.findall(r"run \d of 2 (.*):", done.stderr) == [*arms, *reversed(arms)]
 

@@ -122,7 +122,7 @@ FAULTS = {
     "slow setter": ("a100-sxm4-80gb", setting(blocks_s=0.8), "switch time", "counts on"),
     "failing reset": ("a100-sxm4-80gb", refusing("ResetGpuLockedClocks", status=999), "restored", "clfreq reset"),
 }
-QUICK_FAULTS = ("lost", "a stranger computes", "wrong counter", "ignored core lock", "failing reset")
+QUICK_FAULTS = ("lost", "wrong counter", "ignored core lock", "failing reset")
 
 
 def inflicted(monkeypatch, fault):

@@ -93,6 +93,7 @@ def compare(stock: Sequence[Run], policy: Sequence[Run], fixed: Sequence[FixedAr
             {
                 "core_mhz": _set_mhz(arm),
                 "best": arm.is_best,
+                "switches": [run.report["switches"] for run in arm.runs],
                 **_figures(stock=stock, fixed=arm.runs),
                 "policy": _figures(fixed=arm.runs, policy=policy),
             }
@@ -131,4 +132,7 @@ def render(result: Entry) -> str:
         notes.append(words.SIMULATED)
     if not any(result["switches"]):
         notes.append("The policy changed no clock, so it ran at stock too.")
+    for arm in result["fixed"]:
+        if unset := arm["switches"].count(0):
+            notes.append(f"In {words.count(unset, 'run')}, {arm['core_mhz']} MHz was never set: the GPU ran at stock.")
     return "\n\n".join([*tables, "\n".join(notes)])
