@@ -31,7 +31,7 @@ def test_it_alternates_and_measures(tmp_path, gpu):
     seen = [int(line.split()[-1]) for line in done.stderr.splitlines() if line.startswith("ran at")]
     assert seen == [900, 1410, 900, 900, 1410]
     result = json.loads(done.stdout)
-    assert (result["policy"], result["simulated"], result["switches"]) == ("greenest", True, [2, 2])
+    assert (result["policy"], result["simulated"], result["switches"]) == ("fixed", True, [2, 2])
     for figure in (result["time_s"], result["energy_j"]):
         assert figure["change"] == pytest.approx((math.prod(figure["policy"]) / math.prod(figure["stock"])) ** 0.5 - 1)
         assert figure["interval"][0] < figure["change"] < figure["interval"][1]
