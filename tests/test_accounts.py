@@ -177,9 +177,10 @@ def test_earlier_releases_reports_and_merges_give_rows(tmp_path):
         ('a "b",c;\nd\té 🙂', 'a "b",c;\nd\té 🙂'),
         ("\r\0\x1b[2J\u202e", r"\r\x00\x1b[2J\u202e"),
         (os.fsdecode(b"caf\xe9 \\udce9") + "🙂", r"caf\xe9 \udce9🙂"),
+        ("a\xa0b\u3000👩\u200d🔬", "a\xa0b\u3000👩\u200d🔬"),
         ("x" * 200_000, "x" * 32_000 + "..."),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_users_text_stays_text(tmp_path, text, cell):
     odd = job(1, name=text) | {"user": text}

@@ -19,13 +19,14 @@ from clfreq.system.files import write_atomically
 Cell = str | bool | int | float | None
 LONGEST_TEXT = 32_000  # Excel's cells end at 32,767 characters
 _FORMULA = re.compile(r"[\t\n]|\s*[-+=@\uff0d\uff0b\uff1d\uff20]")  # the last four are the same signs at full width
+# All but tab and newline, with those that end a line or turn the text around.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _NO_INTERVAL = (None, None)
 
 
 def _text(text: str) -> str:
     """Always in quotes, unlike ``csv``'s, since a spreadsheet may also split at a semicolon or a tab."""
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() or c in "\t\n" else c.encode("unicode_escape").decode() for c in text)
+    text = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     if len(text) > LONGEST_TEXT:
         text = text[:LONGEST_TEXT] + "..."
     if _FORMULA.match(text):
