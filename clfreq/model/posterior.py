@@ -168,7 +168,8 @@ def _evenly(weights: Singles, order: Singles, count: int) -> np.typing.NDArray[n
     """Places that are equally likely, at even steps along ``order``."""
     ranked = np.argsort(order)
     reached = np.cumsum(weights[ranked])
-    return np.take(ranked, np.searchsorted(reached, (np.arange(count) + 0.5) / count * reached[-1]))
+    places: np.typing.NDArray[np.intp] = ranked[reached.searchsorted((np.arange(count) + 0.5) / count * reached[-1])]
+    return places
 
 
 def refine(
