@@ -22,8 +22,8 @@ WAITING_POWER = 0.4  # between short kernels, of theirs
 # Fitted to replays of the applications that the governor was tuned on.
 LEARNING_S = 1.0  # of each part's work, which saves nothing
 REACHED, REACHED_UNDER_A_LIMIT = 0.95, 0.88  # of the best choice's saving
-TAIL = 0.05  # of the curves, which the interval leaves out at each end
-DOUBT = 0.025  # of the working time's energy, for all that no curve shows
+TAIL = 0.04  # of the curves, which the interval leaves out at each end
+DOUBT = 0.04  # of the working time's energy, for all that no curve shows
 SEARCH_COSTS = 0.01  # of it, where there is nothing to find
 
 
