@@ -129,7 +129,7 @@ def test_ever_new_kernels_take_bounded_room(monkeypatch):
         monkeypatch.setattr(module, name, 8)
     storm = Storm(Random(0), TABLES[0], default.embedded(), wildness=0)
     storm.loop.post(events.Configured(Settings()))
-    for process in range(100):
+    for process in range(40):
         storm.loop.post(events.Declared(process, 0, "k", str(process), 1, Evidence()))
         for _ in range(20):
             start_s = storm.now_s

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from made_up import write_programs, write_sweep
+from support import SLOW
 
 from clfreq.cli import main
 from clfreq.model import default
@@ -101,6 +102,7 @@ def test_the_terms_at_their_extremes(folder):
 
 
 @pytest.mark.skipif(not SWEEPS.is_dir(), reason="needs the measured sweeps in ../shared")
+@SLOW
 def test_accuracy_on_measured_sweeps():
     runs = evaluation.runs(read_sweeps([SWEEPS]), "default")
     scores = {(run.model, run.given): scoring.summary(run.trials) for run in runs}

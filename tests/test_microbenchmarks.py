@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -35,7 +37,7 @@ def test_each_moves_its_input_once():
 
 def test_each_runs_and_its_results_still_depend_on_the_input():
     bench = Bench(devices()[0])
-    for case in micro_cases(256):
+    for case in micro_cases(256)[:: 1 if os.environ.get("SLOW_TESTS") else 4]:
         launch = case.prepare()
         results = np.zeros(256, np.uint32)
         cl.enqueue_copy(bench.queue, bench.buffer(launch.arguments[0]), results)

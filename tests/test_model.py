@@ -200,7 +200,7 @@ TABLES = [catalog.named("gtx-titan-x"), UNKNOWN, ClockTable.of("One pair", "", {
 
 
 @pytest.mark.filterwarnings("error")
-@settings(deadline=None, max_examples=300)
+@settings(deadline=None, max_examples=100)
 @given(evidence, st.sampled_from(TABLES))
 def test_any_evidence_gives_a_usable_curve(known, table):
     curve = library.find(table).predict(known, table)

@@ -64,12 +64,14 @@ def test_the_installed_pynvml_has_every_name_that_is_used():
     assert len(names) > 30 and not names - set(dir(pynvml))
 
 
+@SLOW  # `make test-wheel` runs a job from a wheel too
 def test_a_wheel_built_from_the_sdist(tmp_path, checkout, gpu):
     run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout])
     shutil.rmtree(checkout)
     install_and_run(tmp_path, next(tmp_path.glob("dist/*.whl")))
 
 
+@SLOW
 def test_from_git(tmp_path, checkout, gpu):
     install_and_run(tmp_path, f"git+file://{checkout}")
 

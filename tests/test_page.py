@@ -109,7 +109,7 @@ def test_a_large_job_makes_a_small_page(tmp_path):
     page = page_of(tmp_path, report)
     assert page.stat().st_size <= 5_000_000
     text = Document(page.read_text()).text
-    assert "1,000,000 launches" in text and "1 MJ in 10 s on 1,000 GPUs" in text and "800 more" in text
+    assert "1,000,000 launches" in text and "0.278 kWh in 10 s on 1,000 GPUs" in text and "800 more" in text
 
 
 @pytest.mark.parametrize(("report", "words"), [(LEAST, "900/877"), (LEAST | {"gpus": [], "kernels": []}, "No kernel")])

@@ -77,7 +77,7 @@ def test_a_program_prints_its_report_without_heavy_imports(tmp_path, gpu):
 def test_an_observed_run_claims_no_saving(tmp_path, gpu):
     command = program(tmp_path, "launch('stream').wait()")
     done, report = wrapped(tmp_path, command, "--summary", CLFREQ_MODE="observe")
-    assert line(done.stderr, "Energy saved").split()[2] == "none" and "would choose" in done.stderr
+    assert "Energy saved" not in done.stderr and "would choose" in done.stderr
     assert report["gpus"][0]["saved_j"] == 0
     assert by_name(report)["stream"]["reason"] == "observing only"
 
@@ -96,8 +96,8 @@ def test_the_table_tells_readings_from_predictions(tmp_path):
     shown = " ".join(table(tmp_path, report).split())
     assert "Energy used 3 kJ in 10 s measured" in shown
     assert "Energy saved 1 kJ, 25% 800 J to 1.2 kJ estimated from measurements Slowdown 2.1%" in shown
-    assert "mine 900/877 20% (15 to 26) predicted" in shown
-    assert "| measured | predicted" in shown and "mine 1,200 2.5 ms | 97% 81% | 90% 70% extrapolated" in shown
+    assert "mine 20% 900/877 20% (15 to 26) predicted" in shown
+    assert "| measured | first guess" in shown and "mine 1,200 2.5 ms | 97% 81% | 90% 70% extrapolated" in shown
     assert "set against stretches at stock in this same run" in shown and "did not happen" not in shown
     assert "simulated" not in shown.lower()
 

@@ -68,7 +68,7 @@ _WORDS = {
     Reason.LIMITED: "held by the slowdown limit",
     Reason.NO_GAIN: "nothing to gain",
     Reason.AS_FAST: "as fast as any",
-    Reason.PREDICTED: "not measured yet",
+    Reason.PREDICTED: "predicted",
     Reason.FIXED: "CLFREQ_CLOCKS",
     Reason.NOT_ANALYSED: "not analysed",
     Reason.FINDING_STOCK: "finding the stock clock",
