@@ -6,8 +6,8 @@ from collections import Counter
 from unittest.mock import Mock
 
 import pytest
+import support
 from replay import governed
-from support import SLOW
 from virtual import VirtualGpu
 from virtual.synthetic import MEMORY, WORLD
 
@@ -96,7 +96,7 @@ def census():
     return Counter(kind.__name__ for kind in kinds if str(kind.__module__).startswith("clfreq."))
 
 
-@SLOW
+@support.SLOW
 def test_thousands_of_processes_leave_only_their_totals(stage, monkeypatch):
     monkeypatch.setattr(speeds, "MAX_LAUNCHES", 32)
     monkeypatch.setattr(speeds, "LONGEST_REWEIGHING_S", 0.1)

@@ -70,7 +70,8 @@ def _forecasts(gpu: GovernedGpu, used_j: float | None) -> Entry:
     """Under the job's own limit and host power. Without a reading of energy, the shares are of the working time's."""
     meter, settings = gpu.loop.meter, gpu.settings
     workloads = sorted((one for one in meter.workloads if one.busy_s > 0), key=lambda one: -one.busy_s)
-    if not (parts := [_part(workload, meter.idle_w) for workload in workloads[:MOST_PARTS]]):  # too brief to have been timed
+    parts = [_part(workload, meter.idle_w) for workload in workloads[:MOST_PARTS]]
+    if not parts:  # too brief to have been timed
         return {"forecast": {name: {"saving": 0.0, "interval": [0.0, 0.0], "slowdown": 0.0} for name in POLICIES}}
     covered = sum(part.busy_s for part in parts) / sum(workload.busy_s for workload in workloads)
     whole_j = max(covered * (used_j or 0), sum(part.energy_j for part in parts))
