@@ -217,7 +217,9 @@ def test_descriptors_whose_close_blocks_hold_up_no_other_client_nor_a_restore_no
             with contextlib.suppress(OSError):  # older kernels have no urgent data on these sockets
                 send_lingering(urgent, b"!", flags=socket.MSG_OOB)
         leasing.close()
-        assert b"refused" in unread.recv(1000) and not unread.recv(1000)
+        assert b"refused" in unread.recv(1000)
+        with contextlib.suppress(ConnectionResetError):  # which is how a hang-up with something unread may show
+            assert not unread.recv(1000)
         with client() as keeper:
             assert keeper.lease(gpu, LOW).clocks == LOW
         eventually(service.is_as_found)
