@@ -405,7 +405,7 @@ def test_energy_is_saved_within_the_limit(tmp_path, mount, kind, app):
     assert done.reported["slowdown"] == pytest.approx(done.truth.slowdown, abs=3 * POINT)
     best = baselines(steady, 0.005).oracle(Policy("balanced"))
     # About 0.7 of it is usual. On a busy host the timings are noisy, and the governor ventures less.
-    assert done.truth.saving >= (0.2 * best if app == "memory" else -POINT / 2)
+    assert done.truth.saving >= (0.4 * best if app == "memory" else -POINT / 2)
     if card.model.has_power_reading:
         assert done.reported_saving == pytest.approx(done.truth.saving, abs=5 * POINT)
     else:
