@@ -71,9 +71,8 @@ def run(args: argparse.Namespace) -> int:
     command = command_of(args)
     env = {**os.environ, **variables_of(args)}
     if args.mode is not None:
-        env["CLFREQ_MODE"] = settings.resolve(mode=settings.parse_word("--mode", args.mode, settings.MODES))[
-            "CLFREQ_MODE"
-        ]
+        mode = settings.parse_word("--mode", args.mode, settings.MODES)
+        env["CLFREQ_MODE"] = settings.resolve(mode=mode)["CLFREQ_MODE"]
     if args.report:
         env["CLFREQ_REPORT"] = _report_path(args.report)
     try:

@@ -22,11 +22,9 @@ PACED_BELOW = 0.85  # of the time in kernels; the rest may be errors of timing
 MOST_PARTS = 32  # of a forecast; the others are taken to be like them
 
 
-def _share_saved(gpu: GovernedGpu) -> Entry:
+def _share_saved(workloads: list[Workload], saved_j: float, doubt_j: float, slowdown: float) -> Entry:
     """Of the kernels' energy, on a GPU whose power is only assumed. Joules would be made up, but that cancels here."""
-    meter = gpu.loop.meter
-    saved_j, doubt_j, slowdown, _ = meter.savings.totals()
-    stock_j = sum(one.busy_s * stock_power_w(one.record) for one in meter.workloads) / (1 + slowdown) or math.inf
+    stock_j = sum(one.busy_s * stock_power_w(one.record) for one in workloads) / (1 + slowdown) or math.inf
     share, doubt = saved_j / stock_j, doubt_j / stock_j
     return {"share": share, "interval": [share - doubt, share + doubt], "basis": "predicted"}
 
@@ -36,7 +34,8 @@ def _savings(gpu: GovernedGpu) -> Entry:
         return no_saving()
     saved_j, doubt_j, slowdown, compared = gpu.loop.meter.savings.totals()
     if not gpu.recorder.energy.has_readings:
-        return {**no_saving(), "slowdown": slowdown, "savings_basis": "predicted", "saving": _share_saved(gpu)}
+        saving = _share_saved(gpu.loop.meter.workloads, saved_j, doubt_j, slowdown)
+        return {**no_saving(), "slowdown": slowdown, "savings_basis": "predicted", "saving": saving}
     return {
         "saved_j": saved_j,
         "saved_interval_j": [saved_j - doubt_j, saved_j + doubt_j],
