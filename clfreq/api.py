@@ -15,7 +15,6 @@ from clfreq.core import settings
 from clfreq.core.errors import ControlError, InputError, say
 from clfreq.system import spawn
 from clfreq.taps import cuda, jobs, shim, startup
-from clfreq.wire import hello
 
 if TYPE_CHECKING:
     from clfreq.reports import Report
@@ -145,6 +144,8 @@ def uninstall() -> None:
 
 def _ask(request: bytes) -> Entry | None:
     """None where no governor runs, or it has fallen silent."""
+    from clfreq.wire import hello  # with json and socket, which install() does without
+
     is_silent = shim.is_loaded() and shim.controls().ask(b"sync")
     with contextlib.suppress(OSError):
         if _job and not is_silent and (reply := hello.ask(hello.connect(_job), request)):
@@ -152,20 +153,27 @@ def _ask(request: bytes) -> Entry | None:
     return None
 
 
+def _mark() -> Entry | None:
+    from clfreq.wire import hello
+
+    return _ask(hello.MARK)
+
+
 class Block:
     """What ``managed`` gives. It prints, and shows in a notebook, as its report does."""
 
     def __init__(self, policy: str) -> None:
-        self._policy, self._before = policy, _ask(hello.MARK)
+        self._policy, self._before = policy, _mark()
         self._after: Entry | None = None
         self._is_open = True
 
     def _close(self) -> None:
-        self._after, self._is_open = _ask(hello.MARK), False
+        self._after, self._is_open = _mark(), False
 
     def report(self) -> Report:
         """The job from the start of the block to its end, or up to now while it is open."""
         from clfreq.reports import Report, block
+        from clfreq.wire import hello
 
         if (self._is_open or self._after) and (job := _ask(hello.MARKED_REPORT)):
             return Report(block.between(job, self._before or block.NO_MARK, self._after or job["mark"]))
@@ -202,6 +210,7 @@ def managed(
 def report() -> Report:
     """The job so far. It waits for pending analyses, prints as a table, and ``to_dict()`` gives the JSON."""
     from clfreq.reports import Report
+    from clfreq.wire import hello
 
     if job := _ask(hello.REPORT):
         return Report(job)
