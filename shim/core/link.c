@@ -229,6 +229,12 @@ static bool flush(void) {
     return true;
 }
 
+void link_flush(void) {
+    pthread_mutex_lock(&lock);
+    if (link_is_up) flush();
+    pthread_mutex_unlock(&lock);
+}
+
 /* Receiving. */
 
 /* What follows a line's first word, or NULL if that is another word. */

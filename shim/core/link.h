@@ -29,6 +29,7 @@ text link_message(const char *op);
 void link_send(text *message, urgency);
 void link_send_with_bytes(text *message, const void *bytes, size_t length); /* urgently */
 bool link_has_room(size_t length); /* for bytes that the governor can do without */
+void link_flush(void);             /* from the calling thread, as much as the socket takes without waiting */
 
 unsigned link_ticket(void);
 void link_ask(const char *op); /* waits for the answer, or until the link is down */

@@ -56,6 +56,7 @@ static void declare(unsigned slot, const launch_shape *shape, uint64_t device, c
     print_sizes(&message, "global_size", shape->global_size, shape->dimensions);
     print_sizes(&message, "local_size", shape->local_size, shape->dimensions);
     link_send(&message, URGENT);
+    link_flush(); /* an exec or an _exit would not wait for the watcher, and a count is nothing without its slot */
 }
 
 int slots_find(const launch_shape *shape, uint64_t device, const settings *chosen, bool *is_new) {
