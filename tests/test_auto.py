@@ -7,7 +7,7 @@ import pytest
 from replayed import BALANCED, Played, loop
 from virtual import shapes
 from virtual.program import Burst, Conditions, Loop, Program, lasting, serial
-from virtual.synthetic import COMPUTE, MEMORY, TABLE, WORLD
+from virtual.synthetic import COMPUTE, CORE, MEMORY, TABLE, WORLD
 
 from clfreq.core.policy import Policy
 
@@ -141,6 +141,22 @@ def test_a_single_launch_saves():
 
 def test_a_single_launch_with_a_misleading_source_is_corrected_by_memory_utilisation():
     assert Played(loop(20, (replace(MEMORY, shares=COMPUTE.shares), 20)), BALANCED).share > 0.6
+
+
+def test_a_single_launch_returns_to_stock_if_its_power_hardly_falls():
+    energy_j = np.array(COMPUTE.time_s) * (170 + 80 * CORE)  # as where the voltage is fixed
+    played = Played(loop(10, (replace(COMPUTE, energy_j=energy_j.tolist(), memory_utilisation=0), 10)))
+    assert played.saving > -0.02
+
+
+def test_a_trial_goes_on_when_it_makes_a_faint_memory_utilisation_fainter():
+    played = Played(loop(25, (replace(COMPUTE, memory_utilisation=0.1), 25)))
+    assert played.share > 0.85 and played.switches < 20
+
+
+def test_long_launches_that_span_several_settings_are_charged_what_they_took():
+    played = Played(loop(15, (replace(MEMORY, memory_utilisation=0), 2.4)), BALANCED)
+    assert played.saving > 0.2 and played.excess <= 0
 
 
 @pytest.mark.parametrize("lookahead", ["next", "dcrbm"])

@@ -22,7 +22,7 @@ from clfreq.governor.measure.events import Configured
 from clfreq.governor.measure.ledger import Absorbed, Delayed, Paused, Waited, Worked
 from clfreq.governor.measure.meter import Meter
 from clfreq.governor.measure.queues import LATENCY_S
-from clfreq.governor.measure.record import Record
+from clfreq.governor.measure.record import Record, with_margin
 from clfreq.governor.measure.slack import Slack
 from clfreq.model.curve import Floats
 from clfreq.model.pareto import TOP_SPEED_MARGIN
@@ -99,10 +99,21 @@ class Budget:
         return self._earned_s(busy_s, self._longest(record, setting) / (1 + self.free_share(record)))
 
     def _value(self, record: Record, seconds: Mapping[Clocks, float]) -> Floats:
-        """The seconds earned, and the square of the margin for their errors.
+        """The seconds earned, and the square of the margin for their errors, by the tighter of two reckonings.
 
-        Errors of separate workloads partly cancel. Those of one workload's settings have that of stock in common.
+        A launch that ran at several settings tells their sum well, however little it tells of each.
         """
+        apart = self._value_apart(record, seconds)
+        timed = {at: s for at, s in seconds.items() if s and at in record.speeds.launches.rates.seconds}
+        if self._is_coupled or len(timed) < 2 or not (time := record.time_together(timed)):
+            return apart
+        rest_s, rest_margin_squared = self._value_apart(record, {at: s for at, s in seconds.items() if at not in timed})
+        earned_s, least_s = (self._earned_s(sum(timed.values()), one) for one in (time.value, with_margin(time)))
+        together = np.array([earned_s + rest_s, (earned_s - least_s + math.sqrt(rest_margin_squared)) ** 2])
+        return max(apart, together, key=lambda value: value[0] - math.sqrt(value[1]))
+
+    def _value_apart(self, record: Record, seconds: Mapping[Clocks, float]) -> Floats:
+        """Errors of separate workloads partly cancel. Those of one workload's settings have stock's in common."""
         space, total_s, margins_s = self._meter.space, 0.0, []
         for setting, busy_s in seconds.items():
             earned_s = least_s = self._earned_s(busy_s, self._longest(record, setting))

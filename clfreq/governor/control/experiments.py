@@ -171,7 +171,7 @@ class Experiments:
     def _shortest_trial_s(self) -> float:
         part_s = tuning.LEAST_PART * self.turn.launch_s if self.turn.feedback is Feedback.AT_THE_END else 0
         if self.turn.feedback is Feedback.BY_MEMORY:
-            part_s = MEMORY_LAG_S + tuning.SHORTEST_TRIAL_S
+            part_s = MEMORY_LAG_S + tuning.MEMORY_READING_S
         return max(tuning.SHORTEST_TRIAL_S, self.timeline.longest_switch_s + tuning.EXIT_S, part_s)
 
     def _of_the_wanted(self) -> Plan | None:

@@ -23,6 +23,7 @@ from clfreq.governor.measure.recollection import Trust
 from clfreq.governor.measure.record import Record
 from clfreq.governor.measure.savings import stock_power_w
 from clfreq.governor.measure.timeline import STALL_S
+from clfreq.gpu.base import MEMORY_LAG_S
 from clfreq.model.curve import Mask
 from clfreq.model.pareto import TIME_EXPONENT, TOP_SPEED_MARGIN
 
@@ -88,6 +89,8 @@ class Planner:
         """The settings that may be chosen. The one in force needs no time to pay for its switch."""
         timeline = self._meter.timeline
         stay_s = max(min(tuning.DWELL_S, turn.length_s), 2 * timeline.switch_s, timeline.longest_switch_s)
+        if turn.feedback is Feedback.BY_MEMORY:  # a briefer stay would be paid for, and never measured
+            stay_s = max(stay_s, MEMORY_LAG_S + tuning.MEMORY_READING_S)
         needed_s = np.full(len(candidates.cost), stay_s)
         needed_s[candidates.place(timeline.asked)] = tuning.LEAST_HOLD_S
         fit: Mask = candidates.allowed & (candidates.affordable_s >= needed_s)

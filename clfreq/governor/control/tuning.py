@@ -21,6 +21,7 @@ OUTSTAYED = 2.0  # a turn that is this many times its usual length is not expect
 FIRST_LAUNCH_S, FIRST_LAUNCH_SWITCHES = 0.33, 10  # after both, a launch may be the only one, and gets predicted clocks
 SLOW_FEEDBACK_S = 0.25  # a launch this long is planned for once, since its speed shows only at its end
 MEMORY_FEEDBACK_S = 1.5  # unless it is this long, and its memory utilisation shows its speed as it goes
+MEMORY_READING_S = 0.2  # after its lag, until that has been read
 SHARP_UTILISATION, FAINT_FEEDBACK_S = 0.25, 5.0  # a lower one is too coarse to prefer to a shorter launch's end
 
 # The budget.

@@ -67,6 +67,7 @@ class Estimate:
     launch_s: float | None = None  # of the average launch at stock, where it was timed with the GPU to itself
     stock_w: Ratio | None = None
     comparisons: Mapping[Clocks, Comparison] = field(default_factory=dict)  # by the clocks that were reached
+    powers: Mapping[Clocks, Ratio] = field(default_factory=dict)  # against stock's, where the speed is yet to show
     _curves: dict[bool, Curve] = field(default_factory=dict)
 
     def prior(self) -> Curve:
@@ -80,7 +81,7 @@ class Estimate:
 
     def with_draws(self, draws: int) -> Curve:
         """From what stock alone has shown."""
-        return self._predict({}, {}, draws)
+        return replace(self, powers={})._predict({}, {}, draws)
 
     def ratios(self, setting: Clocks, on_gpu_alone: bool = False) -> tuple[Ratio, Ratio]:
         """Of time and of energy, by the curve."""
@@ -112,7 +113,7 @@ class Estimate:
             for at, time in _with_stock(times, self.stock).items():
                 observations.append(Observation(at, time_ms=stock_ms * time.value, noise=time.error))
         if self.stock_w:
-            powers = {at: _power(energy, times[at]) for at, energy in energies.items()}
+            powers = {**self.powers, **{at: _power(energy, times[at]) for at, energy in energies.items()}}
             for at, power in _with_stock(powers, self.stock).items():
                 observations.append(Observation(at, power_w=self.stock_w.value * power.value, noise=power.error))
         evidence = replace(self.evidence, observations=observations, times_are_relative=not self.launch_s)

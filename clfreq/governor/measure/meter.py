@@ -264,12 +264,14 @@ class Meter:
             return
         shown_s = event.at_s - max(self.running.start_s, self.timeline.changed_s)
         record, utilisation = self.workload.record, event.memory_utilisation or 0.0
-        if shown_s >= LONG_S:
+        if shown_s >= LONG_S and not record.speeds.memory.seconds:  # slower clocks must not end their own trial
             record.memory_utilisation = utilisation
-        if shown_s >= MEMORY_LAG_S and utilisation >= LEAST_MEMORY_UTILISATION:
+        if shown_s >= MEMORY_LAG_S and record.memory_utilisation >= LEAST_MEMORY_UTILISATION and utilisation:
             seconds = min(max(event.at_s - self._memory_read_s, 0.01), MEMORY_LAG_S / 2)
             self._memory_read_s = event.at_s
             record.speeds.memory.observe(Reading({self.timeline.in_force: 1}, utilisation, seconds, event.at_s))
+            if self.timeline.in_force in record.spent.keys() - record.measured.keys():
+                record.compare()
 
     # For the next run.
 

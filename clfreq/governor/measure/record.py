@@ -11,7 +11,7 @@ import numpy as np
 
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
-from clfreq.governor.measure.comparison import Comparer, Comparison, Spent, pool
+from clfreq.governor.measure.comparison import Comparer, Comparison, Signal, Spent, pool
 from clfreq.governor.measure.estimate import Estimate, Share, blend, has_changed
 from clfreq.governor.measure.launches import Launch
 from clfreq.governor.measure.power import Power
@@ -149,13 +149,20 @@ class Record:
             longest, shortest = space.longest_times(self.stock).copy(), space.shortest_times(self.stock)
             for setting, time in times.items():
                 possible = Ratio(max(time.value, shortest.item(space.place(setting, self.stock))), time.error)
-                np.minimum(longest, _with_margin(possible) * space.longest_times(setting), out=longest)
+                np.minimum(longest, with_margin(possible) * space.longest_times(setting), out=longest)
             for setting, time in times.items():
                 place = space.place(setting, self.stock)
                 at_least = time.value if time.error < WELL_MEASURED else time.value / (1 + time.error)
                 longest[place] = max(longest[place], at_least)
             self._longest[on_gpu_alone] = np.maximum(longest, shortest)
         return self._longest[on_gpu_alone]
+
+    def time_together(self, seconds: Mapping[Clocks, float]) -> Ratio | None:
+        """Against stock, of work that was spread over settings like this. None unless launches are what judges it."""
+        if any(one.signal is Signal.PROGRESS for one in self.measured.values()):
+            return None
+        total_s = sum(seconds.values())
+        return self.speeds.launches.rates.ratio({STOCK: 1}, {at: s / total_s for at, s in seconds.items()})
 
     def unseen_loss_s(self, change: float) -> float:
         """What new settings may have lost beyond their measured times, had the work got this much quicker just then.
@@ -270,17 +277,27 @@ class Record:
         self._estimate(anew)
 
     def _estimate(self, anew: bool) -> None:
-        old, found = self.estimate, {}
-        for setting, comparison in self.comparisons.items():
-            reached_mhz = self.reached_mhz.get(setting, setting.core_mhz)
-            is_missed = abs(reached_mhz / setting.core_mhz - 1) > MISSED_CLOCK / 3
-            found[Clocks(round(reached_mhz), setting.mem_mhz) if is_missed else setting] = comparison
+        old, powers = self.estimate, self._untimed_powers()
+        found = {self._as_reached(setting): comparison for setting, comparison in self.comparisons.items()}
         anew = anew or bool(old.stock_w) != bool(self.stock_w) or found.keys() != old.comparisons.keys()
+        anew = anew or any(has_changed(old.powers.get(at), power) for at, power in powers.items())
         anew = anew or any(_differ(old.comparisons[at], comparison) for at, comparison in found.items())
         if anew or (not old.launch_s and self._launch_s(self.shares())):
             shares = self.shares()
             evidence = replace(blend(shares), utilisation=self._utilisation())
-            self.estimate = Estimate(self._gpu.space, self.stock, evidence, self._launch_s(shares), self.stock_w, found)
+            launch_s = self._launch_s(shares)
+            self.estimate = Estimate(self._gpu.space, self.stock, evidence, launch_s, self.stock_w, found, powers)
+
+    def _as_reached(self, setting: Clocks) -> Clocks:
+        reached_mhz = self.reached_mhz.get(setting, setting.core_mhz)
+        is_missed = abs(reached_mhz / setting.core_mhz - 1) > MISSED_CLOCK / 3
+        return Clocks(round(reached_mhz), setting.mem_mhz) if is_missed else setting
+
+    def _untimed_powers(self) -> dict[Clocks, Ratio]:
+        """A long launch shows its power long before its speed, and that alone can tell that a setting does not pay."""
+        watts, untimed = self._gpu.power.watts, self.spent.keys() - self.comparisons.keys() - {STOCK}
+        powers = {at: watts.ratio({(self, at): 1}, {(self, STOCK): 1}) for at in sorted(untimed)}
+        return {self._as_reached(at): one for at, one in powers.items() if one and one.error < POWER_IS_KNOWN}
 
     def _utilisation(self) -> dict[str, float] | None:
         names = dict.fromkeys(name for reading in self._utilisations for name in reading)
@@ -334,7 +351,7 @@ class Record:
         return max(self.spent.get(setting, Spent()).busy_s, LONGEST_TRIAL_S)
 
 
-def _with_margin(time: Ratio) -> float:
+def with_margin(time: Ratio) -> float:
     small, large = min(time.error, WIDE_FROM), max(time.error - WIDE_FROM, 0)
     return time.value * (1 + MARGIN_DEVIATIONS * small + WIDE_MARGIN_DEVIATIONS * large)
 
