@@ -76,6 +76,17 @@ def test_a_mixture_of_two_new_settings_measures_neither():
     assert rates.seconds[LOW] > 0.2
 
 
+@pytest.mark.parametrize("sliver", [0.001, 0.01, 0.05])
+def test_a_setting_that_only_a_sliver_has_shown_may_have_any_speed(sliver):
+    reader = Reader()
+    reader.read(STOCK, 1.0, 40)
+    reader.read(LOW, 0.45, 3)
+    reader.now_s += 0.1
+    reader.rates.observe(Reading({LOW: 1 - sliver, MIDDLE: sliver}, 0.45 + 0.1 * sliver, 0.1, reader.now_s))
+    assert reader.read(MIDDLE, 1.0, 5) == 0
+    assert reader.time(MIDDLE) == pytest.approx(1, abs=0.02)
+
+
 def test_a_request_that_was_overtaken_does_not_pass_for_the_next():
     timeline = Timeline()
     timeline.sampled(0.0, HIGH)

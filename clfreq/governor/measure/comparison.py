@@ -39,7 +39,7 @@ class Spent:
     busy_s: float = 0.0
     gaps_s: float = 0.0  # after that work
     awake_s: float = 0.0  # the part of the gaps that is too short for the GPU to rest in
-    interruptions: int = 0  # by other work
+    interruptions: int = 0  # each may have hidden a gap
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,8 @@ class Meter:
                 if event.for_good:
                     self.launches.pop(event.process, None)
             case events.Granted():
+                if event.setting == STOCK != self.timeline.asked and self.idle_s > FLUSH_AFTER_S and self.workload:
+                    self.workload.record.rested()
                 self.timeline.switched(event.asked_s, event.done_s, event.setting)
                 self.space.limit(event.low, event.high)
                 is_young = self.workload and self.workload.record.busy_s < YOUNG_S

@@ -17,6 +17,7 @@ import numpy as np
 Shares = Mapping[Any, float]  # by the key of each rate
 
 UNKNOWN_VARIANCE = 2e3  # of a new rate, against that of one reading
+UNKNOWN_ERROR = 0.5  # and its relative error at least, however steady the readings are
 UNREAD_READINGS = 100  # the variance that a rate which was never read adds to a mixture, against that of the reading
 FIRST_GUESS_READINGS = 2  # what the guess at the scatter counts for
 SCATTER_READINGS = 60  # how many are remembered
@@ -24,6 +25,7 @@ DRIFT_READINGS = 4  # the level holds for at least this many
 LONGEST_ABSENCE_S = 20.0  # the level drifts no further
 SURPRISE_DEVIATIONS = 3.5
 SURPRISE_AFTER_READINGS = 3  # before that, the scatter is too little known
+SLIVER = 0.05  # of a reading; a rate with less evidence rests on when a switch came, and any reading may overrule it
 WORST_ERROR = 0.3  # a ratio that is less sure is as good as unknown
 
 
@@ -74,6 +76,10 @@ class Rates:
         """The relative variance of a reading that lasts one second."""
         return max(self._squares / self._readings, self._least_variance)
 
+    def _unknown(self, reading_s: float) -> float:
+        """The relative variance of a rate that could be anything."""
+        return max(UNKNOWN_VARIANCE / reading_s, UNKNOWN_ERROR**2 / self._variance if self._readings else 0)
+
     def observe(self, reading: Reading) -> float:
         """Returns the relative size of a step in the level, if this reading confirms one, and otherwise zero."""
         self._drift(reading)
@@ -108,13 +114,13 @@ class Rates:
         self._read_s = reading.at_s
 
     def forget_level(self, reading_s: float) -> None:
-        self._covariance += np.outer(self._mean, self._mean) * (UNKNOWN_VARIANCE / reading_s)
+        self._covariance += np.outer(self._mean, self._mean) * self._unknown(reading_s)
 
     def _forget(self, keys: Iterable[Hashable], reading_s: float) -> None:
         """A new rate may have been read before a step or after it, or its own first readings were the odd ones."""
         for key in keys:
             place = self._places[key]
-            self._covariance[place, place] += self._mean[place] ** 2 * UNKNOWN_VARIANCE / reading_s
+            self._covariance[place, place] += self._mean[place] ** 2 * self._unknown(reading_s)
 
     def _surprise(self, reading: Reading) -> float:
         """Its relative difference from what was expected, or zero if chance or drift explains that."""
@@ -122,7 +128,7 @@ class Rates:
         if not expected or self._readings < FIRST_GUESS_READINGS + SURPRISE_AFTER_READINGS:
             return 0.0
         difference = reading.rate / expected - 1
-        if abs(difference) < self._noise.tolerance:
+        if abs(difference) < self._noise.tolerance or self.seconds[reading.main] < SLIVER * reading.seconds:
             return 0.0
         doubt = self._covary(reading.shares, reading.shares) / expected**2 + 1 / reading.seconds
         return difference if difference**2 > SURPRISE_DEVIATIONS**2 * doubt * self._variance else 0.0
@@ -172,7 +178,7 @@ class Rates:
         self._mean = np.append(self._mean, reading.rate)
         covariance = np.zeros((len(self._mean), len(self._mean)))
         covariance[:-1, :-1] = self._covariance
-        covariance[-1, -1] = reading.rate**2 * UNKNOWN_VARIANCE / reading.seconds
+        covariance[-1, -1] = reading.rate**2 * self._unknown(reading.seconds)
         self._covariance = covariance
 
     def _worth(self, key: Hashable) -> tuple[bool, float, int]:

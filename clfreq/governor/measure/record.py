@@ -247,6 +247,11 @@ class Record:
         self.speeds.interrupt()
         self.spent[setting].interruptions += 1
 
+    def rested(self) -> None:
+        """The clocks went back in a gap. The work that then runs at stock begins a burst, so it meets too few gaps."""
+        if STOCK in self.spent:
+            self.spent[STOCK].interruptions += 1
+
     def compare_if_due(self, setting: Clocks) -> None:
         busy_s, compared_s = self.spent[setting].busy_s, self._compared_s.get(setting, 0)
         if busy_s - compared_s > min(GROWTH * compared_s, STALE_S):
