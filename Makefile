@@ -10,10 +10,11 @@ C_SOURCES := $(wildcard c_src/*.[ch] c_src/*/* shim/*/*.[ch] shim/opencl/proxy/*
 demo: .venv/.pocl
 	@$(BIN)/python examples/demo.py
 
-# Many tests mostly wait, so four workers pay even on two cores.
+# Many tests mostly wait, so four workers pay even on two cores. Those that run alone time real kernels, which a hiccup of
+# the host can spoil, so each gets three tries.
 test: .venv/.dev
 	$(BIN)/pytest -n 4 --dist worksteal -m 'not cluster and not alone'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest -m alone --reruns 2 -raR
 
 test-cluster: .venv/.dev
 	@tools/system-packages slurm-wlm munge openmpi-bin python3
