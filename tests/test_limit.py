@@ -68,6 +68,14 @@ def test_a_kernel_between_transfers():
     assert_kept_and_reported(Played(shapes.looped(WORLD, body, 20), BALANCED))
 
 
+def test_bursts_that_begin_at_stock_do_not_make_stock_look_faster():
+    """The clocks go back in each gap, so stock runs just after a gap, and hardly ever before one."""
+    chance, one = Random(1), shapes.call(MEMORY, 0.08)
+    bursts = [Burst([lasting([one], chance.uniform(0.5, 1.5))], chance.uniform(0.45, 0.7)) for _ in range(200)]
+    played = Played(Program(WORLD, [bursts]), switch_s=0.2, seed=1)
+    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=POINT)
+
+
 def test_a_busy_host():
     program = shapes.looped(WORLD, [Gap(0.002), shapes.call(COMPUTE, 0.01)], 20)
     assert_kept_and_reported(Played(replace(program, conditions=Conditions(host_load=1)), BALANCED))
