@@ -104,8 +104,10 @@ class Budget:
         A launch that ran at several settings tells their sum well, however little it tells of each.
         """
         apart = self._value_apart(record, seconds)
+        if self._is_coupled or len(seconds) < 2:
+            return apart
         timed = {at: s for at, s in seconds.items() if s and at in record.speeds.launches.rates.seconds}
-        if self._is_coupled or len(timed) < 2 or not (time := record.time_together(timed)):
+        if len(timed) < 2 or not (time := record.time_together(timed)):
             return apart
         rest_s, rest_margin_squared = self._value_apart(record, {at: s for at, s in seconds.items() if at not in timed})
         earned_s, least_s = (self._earned_s(sum(timed.values()), one) for one in (time.value, with_margin(time)))
