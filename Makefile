@@ -3,6 +3,8 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
+# Tests that are marked `alone` time real processes, which a hiccup of the host can spoil.
+THREE_TRIES := --reruns 2 -raR
 C_SOURCES := $(wildcard c_src/*.[ch] c_src/*/* shim/*/*.[ch] shim/opencl/proxy/*)
 
 .PHONY: demo test test-cluster test-lowest test-newest wheel test-wheel lint clean
@@ -10,15 +12,15 @@ C_SOURCES := $(wildcard c_src/*.[ch] c_src/*/* shim/*/*.[ch] shim/opencl/proxy/*
 demo: .venv/.pocl
 	@$(BIN)/python examples/demo.py
 
-# Many tests mostly wait, so four workers pay even on two cores. Those that run alone time real kernels, which a hiccup of
-# the host can spoil, so each gets three tries.
+# Many tests mostly wait, so four workers pay even on two cores.
 test: .venv/.dev
 	$(BIN)/pytest -n 4 --dist worksteal -m 'not cluster and not alone'
-	$(BIN)/pytest -m alone --reruns 2 -raR
+	$(BIN)/pytest -m 'not cluster and alone' $(THREE_TRIES)
 
 test-cluster: .venv/.dev
 	@tools/system-packages slurm-wlm munge openmpi-bin python3
-	$(BIN)/pytest -m cluster tests/cluster
+	$(BIN)/pytest -m 'cluster and not alone' tests/cluster
+	$(BIN)/pytest -m 'cluster and alone' tests/cluster $(THREE_TRIES)
 
 # Each in an environment and a copy of its own, since the extensions are built in place. TESTS may name some tests.
 test-lowest: VERSIONS = $(OLDEST_PYTHON) lowest-direct

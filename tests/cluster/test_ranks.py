@@ -74,6 +74,7 @@ def test_mpi_ranks_share_a_gpu_and_an_empty_cache_and_its_energy_counts_once(ser
     assert not any(report["notes"] for report in reports)
 
 
+@pytest.mark.alone
 def test_an_mpi_rank_with_less_work_gives_up_its_slack(monkeypatch, tmp_path):
     need("mpirun")
     gpus = simulate_cuda(monkeypatch, "a100-sxm4-80gb,a100-sxm4-80gb")

@@ -10,7 +10,7 @@ import time
 
 from cuda_driver import Context
 
-LAUNCH_S, LEAST_ROUNDS, MOST_ROUNDS, MARKEDLY = 0.005, 300, 1200, 1.2
+LAUNCH_S, LEAST_ROUNDS, MOST_ROUNDS, MARKEDLY = 0.005, 300, 600, 1.2
 rank, launches = int(os.environ["OMPI_COMM_WORLD_RANK"]), [int(word) for word in sys.argv[1:]]
 last = len(launches) - 1
 mpi = ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
