@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from clfreq.gpu.base import SENSORS_AGREE
+
 ASLEEP_W = 1e-3
 STEP_S = 0.1  # the counter moves this often, so its energy may be that much out of date
 STUCK_AFTER_S = 0.4  # without a move
@@ -14,7 +16,6 @@ IMPOSSIBLE = 3.0  # times the power limit
 HIGHEST_LIMIT_W = 1500.0  # for a GPU that names none
 CHECK_EVERY_S = 1.0  # that the counter lies between the lowest and the highest sample
 SHORTEST_CHECK_S = 0.3  # for a report that cannot wait for a whole one
-TOLERANCE = 0.15  # of that check; each sensor is good to about 5%
 SILENCE_S, SILENT_SHARE = 0.5, 0.01  # for the longer of these, earlier samples may stand in for missing ones
 UNKNOWN: Mapping[str, object] = dict.fromkeys(("energy_j", "counter_j", "energy_from"))
 
@@ -38,8 +39,8 @@ class _Check:
     def disagrees(self, until_s: float) -> bool:
         if not self.highest_w:
             return False
-        least_j = self.lowest_w * (until_s - self.first.ended_s - STEP_S) * (1 - TOLERANCE)
-        most_j = self.highest_w * (until_s - self.first.began_s + STEP_S) * (1 + TOLERANCE)
+        least_j = self.lowest_w * (until_s - self.first.ended_s - STEP_S) * (1 - SENSORS_AGREE)
+        most_j = self.highest_w * (until_s - self.first.began_s + STEP_S) * (1 + SENSORS_AGREE)
         return not least_j <= self.counted_j <= most_j
 
     def has_leapt(self, until_s: float, limit_w: float) -> bool:

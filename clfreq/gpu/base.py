@@ -18,6 +18,7 @@ Snapshot = Mapping[str, Any]
 SaveSnapshot = Callable[[Snapshot | None], None]
 ReadSnapshot = Callable[[str], Snapshot | None]  # the journal's entry for a UUID
 CoreRange = tuple[int, int]  # the lowest and the highest core clock, in MHz
+SENSORS_AGREE = 0.15  # to within this, the energy counter and the power reading; each is good to about 5%
 MEMORY_LAG_S = 0.42  # a GPU's memory utilisation shows a change after this long
 
 

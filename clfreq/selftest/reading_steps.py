@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from clfreq.gpu.base import SENSORS_AGREE
 from clfreq.reports import words
 from clfreq.selftest import target
 from clfreq.selftest.kernels import BOUND_BY, SPIN
@@ -13,7 +14,6 @@ from clfreq.selftest.session import LOOK_AGAIN_S, EnergyFrom, Session
 
 BUSY_FROM = 0.25  # of the time; a desktop at rest takes less
 STUCK_AFTER_S = 0.8  # a sound counter moves at least ten times a second
-SENSORS_AGREE = 0.15  # as the governor demands; each is good to about 5%
 MOST_OVER_LIMIT = 1.5  # times the power limit, for a second or more
 
 
