@@ -22,7 +22,7 @@ from clfreq.governor.measure.events import Configured
 from clfreq.governor.measure.ledger import Absorbed, Delayed, Paused, Waited, Worked
 from clfreq.governor.measure.meter import Meter
 from clfreq.governor.measure.queues import LATENCY_S
-from clfreq.governor.measure.record import Record, with_margin
+from clfreq.governor.measure.record import Record
 from clfreq.governor.measure.slack import Slack
 from clfreq.model.curve import Floats
 from clfreq.model.pareto import TOP_SPEED_MARGIN
@@ -110,7 +110,8 @@ class Budget:
         if len(timed) < 2 or not (time := record.time_together(timed)):
             return apart
         rest_s, rest_margin_squared = self._value_apart(record, {at: s for at, s in seconds.items() if at not in timed})
-        earned_s, least_s = (self._earned_s(sum(timed.values()), one) for one in (time.value, with_margin(time)))
+        longest = time.value * (1 + tuning.TOGETHER_DEVIATIONS * time.error)
+        earned_s, least_s = (self._earned_s(sum(timed.values()), one) for one in (time.value, longest))
         together = np.array([earned_s + rest_s, (earned_s - least_s + math.sqrt(rest_margin_squared)) ** 2])
         return max(apart, together, key=lambda value: value[0] - math.sqrt(value[1]))
 

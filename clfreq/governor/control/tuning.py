@@ -28,6 +28,7 @@ SHARP_UTILISATION, FAINT_FEEDBACK_S = 0.25, 5.0  # a lower one is too coarse to 
 AIM = 0.99  # of the limit
 OVERDRAFT_S = 0.08  # of the 0.1 s that the limit leaves for trials and surprises
 POOLED_ERROR = 0.03  # margins for smaller errors are added as independent ones are
+TOGETHER_DEVIATIONS = 2.0  # the margin on settings taken as a whole, which may all rest on a few launches at stock
 COUPLED_SHARE = 0.5  # of that, for a GPU whose delays add to those of others
 AS_FAST_AS_STOCK = 0.004  # the slowdown with which a rank may come to a meeting
 REACTION_SWITCHES = 1.25  # one may be under way when another is needed

@@ -149,7 +149,7 @@ class Record:
             longest, shortest = space.longest_times(self.stock).copy(), space.shortest_times(self.stock)
             for setting, time in times.items():
                 possible = Ratio(max(time.value, shortest.item(space.place(setting, self.stock))), time.error)
-                np.minimum(longest, with_margin(possible) * space.longest_times(setting), out=longest)
+                np.minimum(longest, _with_margin(possible) * space.longest_times(setting), out=longest)
             for setting, time in times.items():
                 place = space.place(setting, self.stock)
                 at_least = time.value if time.error < WELL_MEASURED else time.value / (1 + time.error)
@@ -356,7 +356,7 @@ class Record:
         return max(self.spent.get(setting, Spent()).busy_s, LONGEST_TRIAL_S)
 
 
-def with_margin(time: Ratio) -> float:
+def _with_margin(time: Ratio) -> float:
     small, large = min(time.error, WIDE_FROM), max(time.error - WIDE_FROM, 0)
     return time.value * (1 + MARGIN_DEVIATIONS * small + WIDE_MARGIN_DEVIATIONS * large)
 
