@@ -158,8 +158,11 @@ class Record:
         return self._longest[on_gpu_alone]
 
     def time_together(self, seconds: Mapping[Clocks, float]) -> Ratio | None:
-        """Against stock, of work that was spread over settings like this. None unless launches are what judges it."""
-        if any(one.signal is Signal.PROGRESS for one in self.measured.values()):
+        """Against stock, of work that was spread over settings like this.
+
+        None unless it is one launch over and over, judged by its own time. Weights of several have errors of their own.
+        """
+        if len(self.speeds.weights) > 1 or any(one.signal is Signal.PROGRESS for one in self.measured.values()):
             return None
         total_s = sum(seconds.values())
         return self.speeds.launches.rates.ratio({STOCK: 1}, {at: s / total_s for at, s in seconds.items()})
