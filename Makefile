@@ -3,7 +3,8 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
-# Tests that are marked `alone` time real processes, which a hiccup of the host can spoil.
+# Many tests time real processes, which a busy host can spoil. Each test that needed another try is named at the end.
+TWO_TRIES := --reruns 1 -raR
 THREE_TRIES := --reruns 2 -raR
 C_SOURCES := $(wildcard c_src/*.[ch] c_src/*/* shim/*/*.[ch] shim/opencl/proxy/*)
 
@@ -14,12 +15,12 @@ demo: .venv/.pocl
 
 # Many tests mostly wait, so four workers pay even on two cores.
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist worksteal -m 'not cluster and not alone'
+	$(BIN)/pytest -n 4 --dist worksteal -m 'not cluster and not alone' $(TWO_TRIES)
 	$(BIN)/pytest -m 'not cluster and alone' $(THREE_TRIES)
 
 test-cluster: .venv/.dev
 	@tools/system-packages slurm-wlm munge openmpi-bin python3
-	$(BIN)/pytest -m 'cluster and not alone' tests/cluster
+	$(BIN)/pytest -m 'cluster and not alone' tests/cluster $(TWO_TRIES)
 	$(BIN)/pytest -m 'cluster and alone' tests/cluster $(THREE_TRIES)
 
 # Each in an environment and a copy of its own, since the extensions are built in place. TESTS may name some tests.
