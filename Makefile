@@ -13,8 +13,10 @@ C_SOURCES := $(wildcard c_src/*.[ch] c_src/*/* shim/*/*.[ch] shim/opencl/proxy/*
 demo: .venv/.pocl
 	@$(BIN)/python examples/demo.py
 
-# Many tests mostly wait, so four workers pay even on two cores.
+# Many tests mostly wait, so four workers pay even on two cores. They start hundreds of processes, each of which would
+# compile the package anew where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q clfreq benchmarks
 	$(BIN)/pytest -n 4 --dist worksteal -m 'not cluster and not alone' $(TWO_TRIES)
 	$(BIN)/pytest -m 'not cluster and alone' $(THREE_TRIES)
 
