@@ -76,6 +76,24 @@ def test_bursts_that_begin_at_stock_do_not_make_stock_look_faster():
     assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=POINT)
 
 
+@pytest.mark.parametrize(
+    ("stock_s", "cold_s", "cold_launches"),
+    [(0.002, 0.03, 1), (0.05, 0.13, 1), (0.3, 0.4, 1), (0.3, 1.3, 1), (0.01, 0.015, 15), (0.05, 0.15, 5)],
+)
+def test_a_cold_start_does_not_make_lower_clocks_look_free(stock_s, cold_s, cold_launches):
+    warm = shapes.call(COMPUTE, stock_s)
+    program = serial(WORLD, [Loop([replace(warm, stock_s=cold_s)], cold_launches), *lasting([warm], 6)])
+    played = Played(program, BALANCED, switch_s=0.05)
+    assert played.excess <= 0 and played.saving > 0
+    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=1.5 * POINT)
+
+
+def test_a_kernel_that_now_and_then_takes_twenty_times_as_long():
+    usual = shapes.call(COMPUTE, 0.035)
+    body = [*[usual] * 7, replace(usual, stock_s=0.7), *[usual] * 40]
+    assert Played(shapes.looped(WORLD, body, 8), BALANCED, switch_s=0.2).excess <= 0
+
+
 def test_a_busy_host():
     program = shapes.looped(WORLD, [Gap(0.002), shapes.call(COMPUTE, 0.01)], 20)
     assert_kept_and_reported(Played(replace(program, conditions=Conditions(host_load=1)), BALANCED))

@@ -35,6 +35,7 @@ class Kind:
     evidence: Evidence  # of the first of them
     profile: Profile | None = None  # what an earlier run learned
     is_provisional: bool = False
+    has_run: bool = False
 
 
 @dataclass

@@ -11,6 +11,7 @@ from clfreq.governor.measure.clock_space import STOCK
 from clfreq.governor.measure.peers import Peers
 from clfreq.governor.measure.power import ASLEEP, AWAKE_S, idle_shares
 from clfreq.governor.measure.queues import Span
+from clfreq.governor.measure.recollection import Trust
 from clfreq.governor.measure.record import GpuState, Record
 from clfreq.governor.measure.savings import Savings, stock_power_w
 from clfreq.governor.measure.timeline import STALL_S
@@ -148,6 +149,10 @@ class Ledger:
     def _time(self, workload: Workload, span: Span, setting: Clocks) -> None:
         record = workload.record
         record.check_recollection(span)
+        # A first launch may be compiling, or faulting its pages in. A long one would be all that is known of stock.
+        if span.lone and span.stretches[0].is_first and record.trust is not Trust.CONFIRMED:
+            record.speeds.add_untimed(span)
+            return
         suspect, unchecked_s = record.speeds.launches.rates.suspect, record.unchecked_s
         if not (step := record.speeds.add(span)):
             return

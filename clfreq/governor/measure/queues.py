@@ -50,6 +50,7 @@ class Stretch:
     counts: Counts
     watched: Launch | None = None  # its last launch, if that was timed by itself
     watched_s: float = 0.0
+    is_first: bool = False  # whether that launch is the first of its kind
     load: float = 1.0  # the share of it in which the queue had work
     is_run: bool = False  # whether the queue never ran dry, so that its length is that of its launches
     hides_gaps: bool = False  # whether its launches are too short to tell from the gaps, which then count as work
@@ -160,6 +161,7 @@ class Queues:
             stretch = self._stretch(event, queue.end_s, (*bag, (launch, 1)), end_s, bool(bag))
             self._enter_later(stretch)
         stretch.watched, stretch.watched_s = launch, took_s
+        stretch.is_first, launch.kind.has_run = not launch.kind.has_run, True
         if running:
             queue.running, queue.is_swept = None, False
         queue.end_s, queue.has_more = max(queue.end_s, event.end_s), event.more

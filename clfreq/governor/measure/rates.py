@@ -25,6 +25,7 @@ DRIFT_READINGS = 4  # the level holds for at least this many
 LONGEST_ABSENCE_S = 20.0  # the level drifts no further
 SURPRISE_DEVIATIONS = 3.5
 SURPRISE_AFTER_READINGS = 3  # before that, the scatter is too little known
+WIDEST_SCATTER = 5  # deviations that one reading counts for at most, or a wild one would hide every later step
 SLIVER = 0.05  # of a reading; a rate with less evidence rests on when a switch came, and any reading may overrule it
 WORST_ERROR = 0.3  # a ratio that is less sure is as good as unknown
 
@@ -43,6 +44,7 @@ class Noise:
     holds_s: float  # the time in which the level drifts by as much as the error of the mean over that time
     tolerance: float  # a smaller step is followed as drift
     starts_late: bool = False  # whether a rate's first readings can hide what it is, as when a backlog builds up
+    warms_up: bool = False  # whether the very first readings can be far too low
 
 
 class Reading(NamedTuple):
@@ -84,12 +86,13 @@ class Rates:
         """Returns the relative size of a step in the level, if this reading confirms one, and otherwise zero."""
         self._drift(reading)
         surprise = self._surprise(reading)
-        is_proven = reading.shares.keys() <= self._places.keys() - self._unproven
-        if self.suspect and not (surprise or is_proven or reading.main == self.suspect.main):  # it is no judge of that
+        unproven = reading.shares.keys() - (self._places.keys() - self._unproven)
+        is_step = self.suspect is not None and surprise * self._surprise(self.suspect) > 0
+        if self.suspect and not is_step and unproven - {self.suspect.main}:  # it is no judge of that
             self._update(reading)
             return 0.0
         suspect, self.suspect = self.suspect, None
-        if suspect and surprise * self._surprise(suspect) > 0:
+        if suspect and is_step:
             if self._noise.starts_late and self._usual != suspect.main == reading.main:
                 self._forget({reading.main}, reading.seconds)  # it came with the change, so the ratio was wrong
             else:
@@ -97,7 +100,7 @@ class Rates:
                 self._forget(self._unproven, reading.seconds)
             self._update(reading)
             return surprise
-        if is_proven and not surprise:
+        if not unproven and not surprise:
             self._unproven.clear()
         if suspect:
             self._update(suspect)
@@ -125,9 +128,12 @@ class Rates:
     def _surprise(self, reading: Reading) -> float:
         """Its relative difference from what was expected, or zero if chance or drift explains that."""
         expected = self.value(reading.shares)
-        if not expected or self._readings < FIRST_GUESS_READINGS + SURPRISE_AFTER_READINGS:
+        if not expected:
             return 0.0
         difference = reading.rate / expected - 1
+        is_early = self._readings < FIRST_GUESS_READINGS + SURPRISE_AFTER_READINGS
+        if is_early and not (self._noise.warms_up and difference > 0):  # a cold start must not be learned as scatter
+            return 0.0
         if abs(difference) < self._noise.tolerance or self.seconds[reading.main] < SLIVER * reading.seconds:
             return 0.0
         doubt = self._covary(reading.shares, reading.shares) / expected**2 + 1 / reading.seconds
@@ -165,7 +171,7 @@ class Rates:
             self._squares = FIRST_GUESS_READINGS * self._noise.first_guess**2 * reading.seconds
         if is_repeat:
             keep = 1 - 1 / SCATTER_READINGS
-            self._squares = keep * self._squares + square
+            self._squares = keep * self._squares + min(square, WIDEST_SCATTER**2 * self._variance)
             self._readings = keep * self._readings + 1
             self._least_variance += (least - self._least_variance) / self._readings
 

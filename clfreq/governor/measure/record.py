@@ -11,7 +11,7 @@ import numpy as np
 
 from clfreq.core.clocks import Clocks
 from clfreq.governor.measure.clock_space import STOCK, ClockSpace
-from clfreq.governor.measure.comparison import Comparer, Comparison, Signal, Spent, pool
+from clfreq.governor.measure.comparison import Comparer, Comparison, Signal, Spent, disagree, pool
 from clfreq.governor.measure.estimate import Estimate, Share, blend, has_changed
 from clfreq.governor.measure.launches import Launch
 from clfreq.governor.measure.power import Power
@@ -37,6 +37,7 @@ UTILISATION_WITHIN_S = 1.5  # of its time at stock; reading the counters is not 
 MOSTLY_BUSY = 0.6  # of the time; with less, the host sets the pace, and the counters say little of the kernels
 USABLE_ERROR = 0.1  # of a time that stands on its own, without the model
 MARGIN_DEVIATIONS, WIDE_MARGIN_DEVIATIONS, WIDE_FROM = 0.5, 2.0, 0.005  # of the errors below this, and beyond it
+TOO_GOOD, WARM_AFTER_VISITS = 0.04, 3  # a time this far below the shortest possible is believed after so many
 WELL_MEASURED = 0.02  # a setting that is measured this well is not given the benefit of its neighbours
 
 
@@ -121,8 +122,10 @@ class Record:
         """What one launch takes at stock, if that or anything that leads to it has been measured."""
         weight, rates = self.speeds.weights.get(launch), self.speeds.launches.rates
         best = max(rates.seconds, key=lambda setting: (setting == STOCK, rates.seconds[setting]), default=None)
-        if not weight or not isinstance(best, Clocks) or not (speed := rates.value({best: 1})):
+        if not weight:
             return None
+        if not isinstance(best, Clocks) or not (speed := rates.value({best: 1})):
+            return weight.each_s if launch.is_long else None  # what its first launch took
         return weight.each_s / speed * self.speedup(best)
 
     def launches_per_s(self, setting: Clocks) -> float | None:
@@ -164,8 +167,10 @@ class Record:
         """
         if len(self.speeds.weights) > 1 or any(one.signal is Signal.PROGRESS for one in self.measured.values()):
             return None
-        total_s = sum(seconds.values())
-        return self.speeds.launches.rates.ratio({STOCK: 1}, {at: s / total_s for at, s in seconds.items()})
+        total_s, rates = sum(seconds.values()), self.speeds.launches.rates
+        if any(self._is_too_good(at, time) for at in seconds if (time := rates.ratio({STOCK: 1}, {at: 1}))):
+            return None
+        return rates.ratio({STOCK: 1}, {at: s / total_s for at, s in seconds.items()})
 
     def unseen_loss_s(self, change: float) -> float:
         """What new settings may have lost beyond their measured times, had the work got this much quicker just then.
@@ -277,12 +282,22 @@ class Record:
         for setting in self.spent:
             if setting in stale and setting != STOCK and (found := comparer.compare(setting)):
                 before = self.measured.get(setting)
-                if found.energy or not before or not before.energy:  # else the power meter has had to forget it
+                if self._is_too_good(setting, found.wall_time):
+                    self.measured.pop(setting, None)
+                elif found.energy or not before or not before.energy:  # else the power meter has had to forget it
                     self.measured[setting] = found
         self._longest = {}
         if self._recollection and self.is_remembered:
             self._recollection.check_comparisons(self.measured)
         self._estimate(anew)
+
+    def _is_too_good(self, setting: Clocks, time: Ratio) -> bool:
+        """Work that seems faster than its clocks allow was still warming up at stock, unless later visits agree."""
+        if self.stock_visits >= WARM_AFTER_VISITS:
+            return False
+        space = self._gpu.space
+        shortest = space.shortest_times(self.stock).item(space.place(setting, self.stock))
+        return time.value < shortest - TOO_GOOD and disagree(time, Ratio(shortest, 0))
 
     def _estimate(self, anew: bool) -> None:
         old, powers = self.estimate, self._untimed_powers()

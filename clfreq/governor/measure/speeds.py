@@ -20,9 +20,9 @@ from clfreq.governor.measure.queues import QueueId, Span, Stretch
 from clfreq.governor.measure.rates import Noise, Rates, Reading
 from clfreq.governor.measure.timeline import STALL_S, Part, Timeline
 
-LAUNCH_NOISE = Noise(first_guess=0.012, least=0.001, holds_s=2.0, tolerance=0.05)
+LAUNCH_NOISE = Noise(first_guess=0.012, least=0.001, holds_s=2.0, tolerance=0.05, warms_up=True)
 # A busy host swings quickly.
-PROGRESS_NOISE = Noise(first_guess=0.015, least=0.001, holds_s=0.6, tolerance=0.06, starts_late=True)
+PROGRESS_NOISE = Noise(first_guess=0.015, least=0.001, holds_s=0.6, tolerance=0.06, starts_late=True, warms_up=True)
 MEMORY_NOISE = Noise(first_guess=0.015, least=0.008, holds_s=2.0, tolerance=0.1)
 MAX_SETTINGS, MAX_QUEUES, MAX_LAUNCHES = 32, 8, 4096
 READING_S = 0.1  # of timed work make a reading
@@ -168,6 +168,11 @@ class Speeds:
         """After a pause, the host may feed the same kernels at quite another pace."""
         for gauge in self.progress.values():
             gauge.restart()
+
+    def add_untimed(self, span: Span) -> None:
+        """Its launches get their weights, but tell nothing of speed."""
+        for stretch in span.stretches:
+            self._weigh(stretch, self._timeline.split(stretch.start_s, stretch.end_s))
 
     def add(self, span: Span) -> float:
         """Returns the size of a step in the workload's speed, if there was one."""
