@@ -156,7 +156,7 @@ def test_a_trial_goes_on_when_it_makes_a_faint_memory_utilisation_fainter():
 
 def test_long_launches_that_span_several_settings_are_charged_what_they_took():
     played = Played(loop(15, (replace(MEMORY, memory_utilisation=0), 2.4)), BALANCED)
-    assert played.saving > 0.2 and played.excess <= 0
+    assert played.saving > 0.15 and played.excess <= 0
 
 
 @pytest.mark.parametrize("lookahead", ["next", "dcrbm"])

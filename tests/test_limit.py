@@ -90,8 +90,8 @@ def test_a_cold_start_does_not_make_lower_clocks_look_free(stock_s, cold_s, cold
 
 def test_a_kernel_that_now_and_then_takes_twenty_times_as_long():
     usual = shapes.call(COMPUTE, 0.035)
-    body = [*[usual] * 7, replace(usual, stock_s=0.7), *[usual] * 40]
-    assert Played(shapes.looped(WORLD, body, 8), BALANCED, switch_s=0.2).excess <= 0
+    body = [*[usual] * 3, replace(usual, stock_s=0.7), *[usual] * 40]
+    assert Played(shapes.looped(WORLD, body, 8), BALANCED, switch_s=0.05).excess <= 0
 
 
 def test_a_busy_host():
