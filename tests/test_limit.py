@@ -88,6 +88,17 @@ def test_a_cold_start_does_not_make_lower_clocks_look_free(stock_s, cold_s, cold
     assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=1.5 * POINT)
 
 
+@pytest.mark.parametrize(
+    ("stock_s", "cold_s", "cold_launches"), [(0.002, 0.00208, 240), (0.02, 0.022, 14), (0.5, 0.7, 2)]
+)
+def test_a_warm_up_that_outlasts_the_first_visit_to_stock(stock_s, cold_s, cold_launches):
+    warm = shapes.call(COMPUTE, stock_s)
+    program = serial(WORLD, [Loop([replace(warm, stock_s=cold_s)], cold_launches), *lasting([warm], 6)])
+    played = Played(program, BALANCED, switch_s=0.05)
+    assert played.excess <= POINT / 2
+    assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=1.5 * POINT)
+
+
 def test_a_kernel_that_now_and_then_takes_twenty_times_as_long():
     usual = shapes.call(COMPUTE, 0.035)
     body = [*[usual] * 3, replace(usual, stock_s=0.7), *[usual] * 40]

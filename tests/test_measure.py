@@ -34,10 +34,28 @@ class Reader:
 
 def test_a_new_setting_does_not_clear_an_odd_reading_at_stock():
     reader = Reader()
-    reader.read(STOCK, 1.0, 10)
+    for setting, rate in ((STOCK, 1.0), (MIDDLE, 0.95), (STOCK, 1.0)):
+        reader.read(setting, rate, 5)
     assert not reader.read(STOCK, 1.1) and not reader.read(LOW, 0.9, 5)
     assert reader.rates.suspect.main == STOCK
     assert reader.read(STOCK, 1.1) == pytest.approx(0.1, abs=0.01)
+
+
+def test_an_odd_reading_is_judged_although_a_new_setting_has_a_part_in_the_next():
+    reader = Reader()
+    reader.read(STOCK, 1.0, 10)
+    reader.read(LOW, 0.9, 5)
+    reader.read(STOCK, 0.8)
+    assert reader.rates.suspect.main == STOCK
+    reader.rates.observe(Reading({STOCK: 0.9, LOW: 0.1}, 0.99, 0.1, reader.now_s + 0.1))
+    assert reader.rates.suspect is None
+
+
+def test_stock_that_is_quicker_on_its_second_visit_was_still_warming_up():
+    reader = Reader()
+    for setting, rate in ((STOCK, 0.96), (LOW, 0.9), (STOCK, 1.0)):
+        reader.read(setting, rate, 3)
+    assert reader.time(LOW) == pytest.approx(1 / 0.9, abs=0.005)
 
 
 def test_a_settings_odd_first_readings_spoil_no_ratio():

@@ -8,7 +8,7 @@ is learned: how noisy a program is changes the errors, and never which readings 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ SURPRISE_DEVIATIONS = 3.5
 SURPRISE_AFTER_READINGS = 3  # before that, the scatter is too little known
 WIDEST_SCATTER = 5  # deviations that one reading counts for at most, or a wild one would hide every later step
 SLIVER = 0.05  # of a reading; a rate with less evidence rests on when a switch came, and any reading may overrule it
+WARMER = 0.015  # a first rate that is this much higher when it is read again was still warming up
 WORST_ERROR = 0.3  # a ratio that is less sure is as good as unknown
 
 
@@ -44,7 +45,7 @@ class Noise:
     holds_s: float  # the time in which the level drifts by as much as the error of the mean over that time
     tolerance: float  # a smaller step is followed as drift
     starts_late: bool = False  # whether a rate's first readings can hide what it is, as when a backlog builds up
-    warms_up: bool = False  # whether the very first readings can be far too low
+    fastest: Hashable = None  # a rate that no other exceeds, where the very first readings can be too low
 
 
 class Reading(NamedTuple):
@@ -70,6 +71,8 @@ class Rates:
         self._mean, self._covariance = np.zeros(0), np.zeros((0, 0))
         self._read_s = -math.inf
         self._usual: Hashable = None  # the main rate of the last reading that was taken in, and unmixed
+        self._main: Hashable = None  # of the last reading
+        self._may_be_cold = False  # the fastest rate came first, and has not been read again after another
         self._squares = self._readings = 0.0  # for the scatter
         self._least_variance = 0.0
 
@@ -85,10 +88,11 @@ class Rates:
     def observe(self, reading: Reading) -> float:
         """Returns the relative size of a step in the level, if this reading confirms one, and otherwise zero."""
         self._drift(reading)
+        self._check_warmth(reading)
         surprise = self._surprise(reading)
         unproven = reading.shares.keys() - (self._places.keys() - self._unproven)
         is_step = self.suspect is not None and surprise * self._surprise(self.suspect) > 0
-        if self.suspect and not is_step and unproven - {self.suspect.main}:  # it is no judge of that
+        if self.suspect and not is_step and not self._can_judge(reading, self.suspect, unproven):
             self._update(reading)
             return 0.0
         suspect, self.suspect = self.suspect, None
@@ -109,6 +113,37 @@ class Rates:
         else:
             self._update(reading)
         return 0.0
+
+    def _can_judge(self, reading: Reading, suspect: Reading, unproven: Set[Hashable]) -> bool:
+        """A rate that is barely known would take up the difference, and an unproven one may have done so already."""
+        others = unproven - {suspect.main}
+        if reading.main != suspect.main:
+            return not others
+        return all(self.seconds.get(key, 0) >= reading.seconds * reading.shares[key] for key in others)
+
+    def _check_warmth(self, reading: Reading) -> None:
+        """A warm-up can last through all the first readings of the fastest rate, and the others then seem as fast."""
+        fastest, is_change = self._noise.fastest, reading.main != self._main
+        self._main = reading.main
+        if not self._places:
+            self._may_be_cold = reading.main == fastest
+        if not self._may_be_cold or not (first := self.value({fastest: 1})):
+            return
+        scatter = math.sqrt(self._variance / reading.seconds)
+        warm = first * (1 + max(self._noise.tolerance, SURPRISE_DEVIATIONS * scatter))
+        if reading.main != fastest and reading.rate > warm:
+            self._discard({key for key in self._places if self.value({key: 1}) <= warm}, reading.seconds)
+        elif reading.main == fastest and is_change and (expected := self.value(reading.shares)):
+            self._may_be_cold = False
+            if reading.rate > expected * (1 + WARMER):
+                self._discard({fastest}, reading.seconds)
+
+    def _discard(self, keys: Set[Hashable], reading_s: float) -> None:
+        """These rates count as never read."""
+        self._forget(keys, reading_s)
+        self.seconds.update(dict.fromkeys(keys, 0.0))
+        if self.suspect and self.suspect.main in keys:
+            self.suspect = None
 
     def _drift(self, reading: Reading) -> None:
         passed_s = min(max(reading.at_s - self._read_s, 0), LONGEST_ABSENCE_S)
@@ -132,7 +167,7 @@ class Rates:
             return 0.0
         difference = reading.rate / expected - 1
         is_early = self._readings < FIRST_GUESS_READINGS + SURPRISE_AFTER_READINGS
-        if is_early and not (self._noise.warms_up and difference > 0):  # a cold start must not be learned as scatter
+        if is_early and not (self._noise.fastest and difference > 0):  # a cold start must not be learned as scatter
             return 0.0
         if abs(difference) < self._noise.tolerance or self.seconds[reading.main] < SLIVER * reading.seconds:
             return 0.0

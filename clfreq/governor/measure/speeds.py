@@ -20,9 +20,9 @@ from clfreq.governor.measure.queues import QueueId, Span, Stretch
 from clfreq.governor.measure.rates import Noise, Rates, Reading
 from clfreq.governor.measure.timeline import STALL_S, Part, Timeline
 
-LAUNCH_NOISE = Noise(first_guess=0.012, least=0.001, holds_s=2.0, tolerance=0.05, warms_up=True)
+LAUNCH_NOISE = Noise(first_guess=0.012, least=0.001, holds_s=2.0, tolerance=0.05, fastest=STOCK)
 # A busy host swings quickly.
-PROGRESS_NOISE = Noise(first_guess=0.015, least=0.001, holds_s=0.6, tolerance=0.06, starts_late=True, warms_up=True)
+PROGRESS_NOISE = Noise(first_guess=0.015, least=0.001, holds_s=0.6, tolerance=0.06, starts_late=True, fastest=STOCK)
 MEMORY_NOISE = Noise(first_guess=0.015, least=0.008, holds_s=2.0, tolerance=0.1)
 MAX_SETTINGS, MAX_QUEUES, MAX_LAUNCHES = 32, 8, 4096
 READING_S = 0.1  # of timed work make a reading
