@@ -76,14 +76,18 @@ def test_bursts_that_begin_at_stock_do_not_make_stock_look_faster():
     assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=POINT)
 
 
+def started_cold(stock_s, cold_s, cold_launches):
+    warm = shapes.call(COMPUTE, stock_s)
+    program = serial(WORLD, [Loop([replace(warm, stock_s=cold_s)], cold_launches), *lasting([warm], 6)])
+    return Played(program, BALANCED, switch_s=0.05)
+
+
 @pytest.mark.parametrize(
     ("stock_s", "cold_s", "cold_launches"),
     [(0.002, 0.03, 1), (0.05, 0.13, 1), (0.3, 0.4, 1), (0.3, 1.3, 1), (0.01, 0.015, 15), (0.05, 0.15, 5)],
 )
 def test_a_cold_start_does_not_make_lower_clocks_look_free(stock_s, cold_s, cold_launches):
-    warm = shapes.call(COMPUTE, stock_s)
-    program = serial(WORLD, [Loop([replace(warm, stock_s=cold_s)], cold_launches), *lasting([warm], 6)])
-    played = Played(program, BALANCED, switch_s=0.05)
+    played = started_cold(stock_s, cold_s, cold_launches)
     assert played.excess <= 0 and played.saving > 0
     assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=1.5 * POINT)
 
@@ -92,9 +96,7 @@ def test_a_cold_start_does_not_make_lower_clocks_look_free(stock_s, cold_s, cold
     ("stock_s", "cold_s", "cold_launches"), [(0.002, 0.00208, 240), (0.02, 0.022, 14), (0.5, 0.7, 2)]
 )
 def test_a_warm_up_that_outlasts_the_first_visit_to_stock(stock_s, cold_s, cold_launches):
-    warm = shapes.call(COMPUTE, stock_s)
-    program = serial(WORLD, [Loop([replace(warm, stock_s=cold_s)], cold_launches), *lasting([warm], 6)])
-    played = Played(program, BALANCED, switch_s=0.05)
+    played = started_cold(stock_s, cold_s, cold_launches)
     assert played.excess <= POINT / 2
     assert played.gpu["slowdown"] == pytest.approx(played.slowdown, abs=1.5 * POINT)
 

@@ -167,7 +167,8 @@ class Rates:
             return 0.0
         difference = reading.rate / expected - 1
         is_early = self._readings < FIRST_GUESS_READINGS + SURPRISE_AFTER_READINGS
-        if is_early and not (self._noise.fastest and difference > 0):  # a cold start must not be learned as scatter
+        may_be_warming = self._noise.fastest is not None and difference > 0
+        if is_early and not may_be_warming:  # a cold start must not be learned as scatter
             return 0.0
         if abs(difference) < self._noise.tolerance or self.seconds[reading.main] < SLIVER * reading.seconds:
             return 0.0
