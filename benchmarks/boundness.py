@@ -1,6 +1,6 @@
 """Is a launch memory-bound or core-bound? Scores the prediction made before the launch against the GPU's counters.
 
-    python benchmarks/boundness.py --out boundness.json    measures and scores; only reads the GPU, in under 4 minutes
+    python benchmarks/boundness.py --out boundness.json    measures and scores; only reads the GPU, in under 5 minutes
     python benchmarks/boundness.py --score boundness.json  scores again, with today's analysis and model
 
 By the counters, a launch is memory-bound if it uses at least half of the DRAM's peak bandwidth and none of the FP32,
@@ -35,7 +35,8 @@ FORMAT = 1
 APPLICATIONS = Path(__file__).with_name("applications")
 DRAM_SHARE = 0.5
 GPM_METRICS = {"sm": 2, "occupancy": 3, "int": 4, "dram": 10, "fp64": 11, "fp32": 12}  # nvmlGpmMetricId_t
-BUDGET_S, WARM_UP_S, WINDOW_S = 215.0, 0.05, 0.25  # GPM wants 0.1 s between two samples
+BUDGET_S, WINDOW_S = 290.0, 0.25  # GPM wants 0.1 s between two samples
+WARM_UP_S = 0.25  # GPM's samples are over 0.1 s old, and the first must not show what ran before
 UTILISATION_LAG_S = 0.2  # NVML's own utilisation looks back over about as long
 SIZE_NAMES = ("small", "medium", "large")
 
