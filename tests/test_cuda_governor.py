@@ -15,11 +15,11 @@ from virtual.synthetic import COMPUTE, MEMORY, TABLE, WORLD
 
 from clfreq.governor import trace
 from clfreq.governor.measure.clock_space import ClockSpace
-from clfreq.governor.measure.events import Began, Declared, Finished
+from clfreq.governor.measure.events import Began, Counted, Declared, Finished
 from clfreq.governor.measure.meter import Meter
 from clfreq.governor.measure.power import SteppingCounter
 from clfreq.governor.rerun import Rerun
-from clfreq.gpu import open_gpus
+from clfreq.gpu import Utilisation, nvidia_counters, open_gpus
 from clfreq.model.evidence import Evidence
 
 SAMPLES = ROOT / "tests/samples/h100"
@@ -79,6 +79,22 @@ def test_the_counters_tell_kernels_without_source_apart():
         (kernel,) = played.run.governors[0].job.gpus["GPU-virtual"].loop.meter.workloads
         speed[app.name] = kernel.record.estimate.prior().speedup[len(TABLE.pairs) // 2]
     assert speed["memory"] > speed["compute"] + 0.05
+
+
+@pytest.mark.parametrize(
+    ("follows_other_work", "read_after_s", "counts"), [(True, 0.2, False), (True, 0.26, True), (False, 0.2, True)]
+)
+def test_late_counters_do_not_give_a_kernel_the_utilisation_of_the_one_before(follows_other_work, read_after_s, counts):
+    meter = Meter(ClockSpace(TABLE, WORLD.model, TABLE.stock), SteppingCounter())
+    meter.take(9, [Declared(0, slot, f"k{slot}", f"k{slot}", 1, Evidence()) for slot in (0, 1)])
+    if follows_other_work:
+        meter.take(9.5, [Began(0, 0, 1, 9)])
+        meter.take(10, [Finished(0, 0, 1, 9, 9, 10, more=True)])
+    meter.take(10.06, [Began(0, 1, 1, 10)])
+    reading = Utilisation(0.11, 1.0, {"dram_util": 0.4}, nvidia_counters.GPM_LAG_S)
+    meter.take(10 + read_after_s, [Counted(10 + read_after_s, 1.0, None, reading)])
+    assert meter.workload.label == "k1"
+    assert meter.workload.record.estimate.evidence.utilisation == (reading.shares if counts else None)
 
 
 @pytest.mark.parametrize(("name", "policy"), [("training", BALANCED), ("decoding", BALANCED), ("graph", GREENEST)])

@@ -62,6 +62,7 @@ class Utilisation(NamedTuple):
     over_s: float  # up to now
     busy: float  # the share of that time in which it ran a kernel
     shares: dict[str, float]  # from 0 to 1, by any of the model's UTILISATIONS
+    late_s: float = 0.0  # all of that time may lie this much further back
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from clfreq.gpu.nvml import NvmlDevice
 
 GPM_METRICS = {"busy": 1, "sm_util": 2, "dram_util": 10, "fp64_util": 11, "fp32_util": 12}  # nvmlGpmMetricId_t
 SHORTEST_WINDOW_S = 0.11  # GPM wants more than 0.1 s between two samples
+GPM_LAG_S = 0.13  # on an H100, a sample shows the counters as they stood 0.09 to 0.13 s earlier
 
 
 class Counters:
@@ -51,4 +52,4 @@ class Counters:
         metrics = zip(GPM_METRICS, request.metrics, strict=False)
         shares = {name: min(one.value / 100, 1.0) for name, one in metrics if not one.nvmlReturn and one.value >= 0}
         busy = shares.pop("busy", shares.get("sm_util", 0.0))
-        return Utilisation(self._sampled_s - before_s, busy, shares)
+        return Utilisation(self._sampled_s - before_s, busy, shares, GPM_LAG_S)

@@ -20,7 +20,7 @@ from clfreq.governor.measure.rates import Reading
 from clfreq.governor.measure.record import GpuState
 from clfreq.governor.measure.timeline import Timeline
 from clfreq.governor.measure.workload import Workload
-from clfreq.gpu.base import MEMORY_LAG_S
+from clfreq.gpu.base import MEMORY_LAG_S, Utilisation
 
 FLUSH_AFTER_S = 2 * LATENCY_S  # of idling
 BUSY_AFTER_S = 0.01  # by then a GPU has left its idle clock
@@ -56,6 +56,7 @@ class Meter:
         self._latest: Workload | None = None  # whose span closed last
         self._awaits_first_span = False  # after a pause, which any work may follow
         self._woke_s = self._resumed_s = self._turn_began_s = self._memory_read_s = -math.inf
+        self._took_over_s = -math.inf  # when a turn last began straight after another
 
     @property
     def workloads(self) -> list[Workload]:
@@ -222,9 +223,14 @@ class Meter:
             self.phases.flush(is_interrupted=True)
         workload = self._kernel(lone.last) if lone else self._latest
         if workload is not self.workload:
+            self._took_over_s = self._began_s(workload) if self.workload and workload else -math.inf
             self.workload, self._turn_began_s = workload, now_s
         if now_s - max(self._turn_began_s, self.timeline.changed_s) < STEADY_S:
             self.counter.hurry(now_s)
+
+    def _began_s(self, workload: Workload) -> float:
+        """The latest that its turn can have begun, which is some time before that is noticed."""
+        return (self.running.start_s if self.running else self._ledger.until_s) - self.history.lasted_s(workload)
 
     def _is_lone(self, stretch: Stretch, now_s: float) -> bool:
         launch, lasted_s = stretch.last, now_s - stretch.start_s
@@ -253,15 +259,20 @@ class Meter:
         lag_s = self.counter.lag_s
         return bool(lag_s) and max(self.timeline.changed_s, self._woke_s) > window.start_s - lag_s
 
+    def _is_of_use(self, reading: Utilisation, at_s: float) -> bool:
+        """Of the present workload alone, at stock. A late one may also hold idle time, whose share it tells."""
+        own_s = at_s - max(self._turn_began_s, self.timeline.changed_s, self._resumed_s)
+        since_other_work_s = at_s - max(self._took_over_s, self.timeline.changed_s)
+        is_clean = own_s >= reading.over_s and since_other_work_s >= reading.over_s + reading.late_s
+        return is_clean and self.idle_s < LATENCY_S and self.wants_utilisation
+
     def _counted(self, event: events.Counted) -> None:
         steady_s = event.at_s - max(self._turn_began_s, self.timeline.changed_s)
         window = self.counter.reading(event.at_s, event.energy_j, STEADY_PERIODS if steady_s > STEADY_S else 1)
         if window and not self._is_blurred(window):
             self._gpu.power.counted(window)
-        if event.utilisation and self.workload and self.wants_utilisation:
-            own_s = min(steady_s, event.at_s - self._resumed_s)
-            if own_s >= event.utilisation.over_s and self.idle_s < LATENCY_S:
-                self.workload.record.utilised(event.utilisation)
+        if (reading := event.utilisation) and self.workload and self._is_of_use(reading, event.at_s):
+            self.workload.record.utilised(reading)
         if not (self.running and self.workload) or self.timeline.is_settling or self.is_shared:
             return
         shown_s = event.at_s - max(self.running.start_s, self.timeline.changed_s)
