@@ -80,7 +80,7 @@ class Appraiser:
         shares = turn.shares_with_spill()
         rows = np.sum([share * self._outlooks.of(one.record).rows for one, share in shares.items()], axis=0)
         joules, joules_sd, slowdown, slowdown_sd = rows
-        stock_j = joules[-1]
+        stock_j, allowed = joules[-1], self._outlooks.allowed(lead)
         price = reward = tuning.LEAST_PRICE
         if self._is_coupled:  # a rank that hurries only waits longer
             price, reward = tuning.LIMITED_COUPLED_PRICE if budget else tuning.COUPLED_PRICE, 0.0
@@ -94,6 +94,7 @@ class Appraiser:
             affordable_s[:-1] = prospects.affordable_s(in_hand_s - leaving_s)[:-1]
             if not self._is_coupled:  # each of a rank's workloads keeps the limit by itself
                 needed_s = float(prospects.least_in_hand_s[meter.space.index.get(wanted, -1)])
+                self._outlooks.note_turn(turn.members, rows, allowed)
                 prices = self._outlooks.prices(meter.history, turn.lead, budget, in_hand_s, needed_s)
                 price, reward = max(price, prices.lost_w / stock_j), max(reward, prices.gained_w / stock_j)
         return Candidates(
@@ -104,7 +105,7 @@ class Appraiser:
             price=price,
             cost=joules / stock_j + np.where(slowdown > 0, price, reward) * slowdown,
             cost_sd=joules_sd / stock_j + price * slowdown_sd,
-            allowed=self._outlooks.allowed(lead),
+            allowed=allowed,
             affordable_s=affordable_s,
             longest=longest,
             in_hand_s=in_hand_s,

@@ -7,8 +7,8 @@ allowance that one which saves little would have wasted.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -40,26 +40,19 @@ class Outlook:
 
     estimate: Estimate
     rows: Floats  # the policy's cost in joules and its deviation, then the seconds lost and their deviation
-    allowed: Mask
-
-    @cached_property
-    def slowdowns(self) -> Floats:
-        """That of the best setting at each of the prices."""
-        cost, _, slowdown, _ = self.rows[:, self.allowed]
-        found: Floats = slowdown[(cost + PRICES_W[:, None] * slowdown).argmin(axis=1)]
-        return found
 
 
 class Outlooks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: WeakKeyDictionary[Record, Outlook] = WeakKeyDictionary()
+        self._slowdowns: WeakKeyDictionary[Record, Floats] = WeakKeyDictionary()  # at each price, in its latest turn
         self._needed_s: WeakKeyDictionary[Record, float] = WeakKeyDictionary()
 
     def of(self, record: Record) -> Outlook:
         outlook = self._known.get(record)
         if not outlook or outlook.estimate is not record.estimate:
-            outlook = self._known[record] = Outlook(record.estimate, self._rows(record), self.allowed(record))
+            outlook = self._known[record] = Outlook(record.estimate, self._rows(record))
         return outlook
 
     @staticmethod
@@ -77,6 +70,12 @@ class Outlooks:
         rows = cost, cost * curve.energy_sd, time - 1, time * curve.speedup_sd
         return np.column_stack((rows, (stock_w, 0, 0, 0)))
 
+    def note_turn(self, members: Iterable[Workload], rows: Floats, allowed: Mask) -> None:
+        """A turn's setting also slows its crowd and what follows, so it is the turn's ``rows`` that spend the limit."""
+        cost, _, slowdown, _ = rows[:, allowed]
+        at_each_price = slowdown[(cost + PRICES_W[:, None] * slowdown).argmin(axis=1)]
+        self._slowdowns.update({member.record: at_each_price for member in members})
+
     def prices(
         self, history: TurnHistory, served: Workload, budget: Budget, in_hand_s: float, needed_s: float
     ) -> Prices:
@@ -88,8 +87,7 @@ class Outlooks:
         lost_s = np.zeros(len(PRICES_W))
         recent = {**history.recent, served: history.recent.get(served) or tuning.DWELL_S}
         for workload, seconds in recent.items():
-            if outlook := self._known.get(workload.record):
-                lost_s += seconds * outlook.slowdowns
+            lost_s += seconds * self._slowdowns.get(workload.record, 0)
         over_s = tuning.SPEND_OVER_SHARE * budget.since_pause_s
         over_s = min(max(over_s, tuning.SPEND_OVER_S), tuning.LONGEST_SPEND_OVER_S)
         main = (one for one, seconds in recent.items() if seconds > tuning.MAIN_WORKLOAD * sum(recent.values()))
