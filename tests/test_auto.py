@@ -1,6 +1,7 @@
 """What ``auto`` chooses and learns, on the virtual GPU."""
 
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -54,6 +55,13 @@ def test_phases_are_found_and_beat_the_best_fixed_clock():
     played = Played(phased(32, 2), BALANCED, 0.05)
     assert {played.kernels[name]["phase"] for name in ("memory", "compute")} == {0, 1}
     assert played.over_fixed > 0.03
+
+
+def test_the_price_of_time_counts_what_a_slow_switch_spills_into_the_next_phase():
+    random = Random(1)
+    turns = [lasting([shapes.call(app, 0.002)], random.uniform(0.8, 1.2)) for app in (MEMORY, COMPUTE) * 15]
+    played = Played(serial(WORLD, [one for turn in turns for one in turn]), BALANCED, 0.2, seed=1)
+    assert played.share > 0.53 and played.excess <= 0
 
 
 @pytest.mark.parametrize("shares", [None, COMPUTE.shares], ids=["missing", "misleading"])
