@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from support import run, the_line, wrapped
+from support import ROOT, run, the_line, wrapped
 from test_real_gpu import observed  # noqa: F401
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")]
@@ -24,21 +24,26 @@ def python(code):
     return [sys.executable, "-c", code]
 
 
+def unarmed(code):
+    """With no .pth file read, since observe mode alone would have clfreq there from the start."""
+    return [sys.executable, "-S", "-c", f"import sys; sys.path += {[str(ROOT), *sys.path]!r}\n{code}"]
+
+
 def launches(report, part="sin"):
     return sum(kernel["launches"] for kernel in report["kernels"] if part in kernel["name"])
 
 
 @pytest.mark.parametrize(
-    ("start", "variables"),
+    ("command", "start"),
     [
-        ("import clfreq; clfreq.install(); import torch", {}),
-        ("import torch, clfreq; clfreq.install()", {}),
-        ("import torch", {"CLFREQ_POLICY": "edp"}),
+        (unarmed, "import clfreq; clfreq.install(); import torch"),
+        (unarmed, "import torch, clfreq; clfreq.install()"),
+        (python, "import torch"),
     ],
     ids=["before the import", "after the import", "by variable"],
 )
-def test_pytorch_is_seen_without_the_wrapper(start, variables):
-    done = run(python(f"{start}\n{WORK}\n{PRINT_REPORT}"), **variables)
+def test_pytorch_is_seen_without_the_wrapper(command, start):
+    done = run(command(f"{start}\n{WORK}\n{PRINT_REPORT}"))
     report = json.loads(done.stdout)
     assert launches(report) == 300 and done.stderr == ""
     assert report["gpus"][0]["matched_by"] == "uuid"
@@ -46,18 +51,18 @@ def test_pytorch_is_seen_without_the_wrapper(start, variables):
 
 def test_install_does_not_start_cuda():
     code = "import os, clfreq; clfreq.install(); os.environ['CUDA_VISIBLE_DEVICES'] = ''; import torch"
-    assert run(python(f"{code}; print(torch.cuda.is_available())")).stdout == "False\n"
+    assert run(unarmed(f"{code}; print(torch.cuda.is_available())")).stdout == "False\n"
 
 
 def test_an_install_that_comes_too_late_says_so():
-    done = run(python(f"import torch, clfreq; torch.cuda.init(); clfreq.install()\n{WORK}"))
+    done = run(unarmed(f"import torch, clfreq; torch.cuda.init(); clfreq.install()\n{WORK}"))
     assert "CUDA had started before" in the_line(done.stderr)
 
 
 def test_opencl_is_not_taken_for_a_start_of_cuda():
     pytest.importorskip("pyopencl")
     code = "import pyopencl, clfreq; queue = pyopencl.CommandQueue(pyopencl.create_some_context()); clfreq.install()"
-    assert run(python(code)).stderr == ""
+    assert run(unarmed(code)).stderr == ""
 
 
 def test_the_profiler_still_records_kernels(tmp_path):
