@@ -183,9 +183,20 @@ def test_a_clock_that_only_the_sensor_follows_is_noticed(cuda_gpu):
     assert result.failed == ["clock reached"] and "shown as set, but" in detail(result, "clock reached")
 
 
+def at_one_energy(gpu, slows_below):
+    return [point._replace(power_w=300 / point.time) for point in simulated_cuda.made_up_curve(gpu, slows_below)]
+
+
+@SLOW
+def test_a_saving_on_one_of_the_kernels_is_enough(cuda_gpu):
+    with_curves(cuda_gpu, stream=at_one_energy(cuda_gpu, 0.3))
+    result = selftest("energy counter", "saving", pace=replace(Pace(), policy_s=4))
+    assert not result.failed and "compute-bound" in detail(result, "saving"), str(result)
+
+
 @SLOW
 def test_a_gpu_on_which_nothing_can_be_saved_fails_there(cuda_gpu):
-    with_curves(cuda_gpu, stream=[point._replace(power_w=300) for point in simulated_cuda.made_up_curve(cuda_gpu, 0.3)])
+    with_curves(cuda_gpu, stream=at_one_energy(cuda_gpu, 0.3), spin=at_one_energy(cuda_gpu, 2))
     result = selftest("energy counter", "saving", pace=replace(Pace(), policy_s=4))
     assert result.failed == ["saving"] and "saved nothing" in detail(result, "saving"), str(result)
 
